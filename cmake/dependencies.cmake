@@ -1,0 +1,39 @@
+# Finds each dependency on the system, or where tools/bootstrap put it.
+set(GPUGUARD_DEPS ${PROJECT_SOURCE_DIR}/.deps)
+list(APPEND CMAKE_PREFIX_PATH ${GPUGUARD_DEPS}/usr)
+find_program(GPUGUARD_PYTHON python3 PATHS ${GPUGUARD_DEPS}/bin NO_CMAKE_PATH REQUIRED)
+find_package(Threads REQUIRED)
+
+# Makes the target headers::NAME and the variable NAME_INCLUDE_DIR. Further arguments go to find_path.
+function(find_headers name header)
+  find_path(${name}_INCLUDE_DIR ${header} ${ARGN})
+  if(NOT ${name}_INCLUDE_DIR)
+    message(FATAL_ERROR "${header} is missing. Run tools/bootstrap, or set ${name}_INCLUDE_DIR.")
+  endif()
+  add_library(headers::${name} INTERFACE IMPORTED)
+  target_include_directories(headers::${name} INTERFACE ${${name}_INCLUDE_DIR})
+endfunction()
+
+# Header-only, because the host program may bring other versions of the shared libraries.
+find_headers(fmt fmt/format.h)
+target_compile_definitions(headers::fmt INTERFACE FMT_HEADER_ONLY)
+find_headers(spdlog spdlog/logger.h)
+target_link_libraries(headers::spdlog INTERFACE headers::fmt)
+target_compile_definitions(headers::spdlog INTERFACE SPDLOG_FMT_EXTERNAL SPDLOG_NO_THREAD_ID SPDLOG_NO_TLS)
+find_headers(json nlohmann/json.hpp)
+find_headers(robin_map tsl/robin_map.h)
+find_headers(cli11 CLI/CLI.hpp)
+find_headers(unwind libunwind-common.h)
+find_library(unwind_LIBRARY libunwind.so.8 REQUIRED)
+
+set(toolkit /usr/local/cuda/include)
+if(DEFINED ENV{CUDA_HOME})
+  set(toolkit $ENV{CUDA_HOME}/include)
+endif()
+find_headers(cuda cudaTypedefs.h NO_DEFAULT_PATH PATHS ${GPUGUARD_DEPS}/cuda13/nvidia/cu13/include ${toolkit})
+find_headers(nvml nvml.h NO_DEFAULT_PATH PATHS ${GPUGUARD_DEPS}/nvml/nvidia/cu13/include ${toolkit})
+find_headers(cuda12 cuda_runtime_api.h NO_DEFAULT_PATH
+  PATHS ${GPUGUARD_DEPS}/cuda12/nvidia/cuda_runtime/include ${toolkit})
+
+# With these the headers declare every ABI of a function under its exported name.
+set(GPUGUARD_EVERY_ABI __CUDA_API_VERSION_INTERNAL NVML_NO_UNVERSIONED_FUNC_DEFS)

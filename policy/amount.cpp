@@ -1,0 +1,85 @@
+#include "policy/amount.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <optional>
+
+#include "policy/text.h"
+
+namespace gpuguard {
+namespace {
+
+using Wide = unsigned __int128;
+
+// Exact, where a double would lose bytes and strtod would follow the host's locale.
+struct Decimal {
+  Wide digits = 0;
+  Bytes scale = 1;
+};
+
+Decimal parse_decimal(std::string_view text) {
+  constexpr Bytes kFinestScale = 10'000'000'000'000'000;
+  const auto point = text.find('.');
+  if (text.empty() || text == "." || point != text.rfind('.'))
+    throw BadValue("it is not a size or a fraction");
+  Decimal number;
+  for (std::size_t i = 0; i < text.size() && number.scale < kFinestScale; ++i) {
+    if (i == point) continue;
+    number.digits = number.digits * 10 + static_cast<unsigned>(text[i] - '0');
+    if (i > point) number.scale *= 10;
+    if (number.digits / number.scale > kUnlimited) throw BadValue("the size does not fit in 64 bits");
+  }
+  return number;
+}
+
+std::optional<Bytes> unit_size(std::string_view unit) {
+  if (unit == "b") return 1;
+  const auto power = std::string_view("kmgt").find(unit.front());
+  const auto rest = unit.substr(1);
+  if (power == std::string_view::npos || !(rest.empty() || rest == "i" || rest == "b" || rest == "ib")) {
+    return std::nullopt;
+  }
+  return kKiB << (10 * power);
+}
+
+Bytes size_of(Decimal number, Bytes unit) {
+  const Wide size = number.digits / number.scale * unit + number.digits % number.scale * unit / number.scale;
+  if (size > kUnlimited) throw BadValue("the size does not fit in 64 bits");
+  return static_cast<Bytes>(size);
+}
+
+}  // namespace
+
+Amount Amount::parse(std::string_view text) {
+  text = cleaned(text);
+  if (text.starts_with('-')) throw BadValue("it cannot be negative");
+  if (text.find(',') != std::string_view::npos) {
+    throw BadValue("a number cannot hold a comma; write decimals with a point");
+  }
+  const auto digits = text.substr(0, text.find_first_not_of("0123456789."));
+  const Decimal number = parse_decimal(digits);
+  const auto typed_unit = cleaned(text.substr(digits.size()));
+  const std::string unit = lower_case(typed_unit);
+
+  if (unit == "%" || (unit.empty() && number.digits <= number.scale)) {
+    const Bytes whole = unit.empty() ? number.scale : number.scale * 100;
+    if (number.digits > whole) throw BadValue("a fraction cannot be above 100%");
+    return {static_cast<Bytes>(number.digits), whole};
+  }
+  if (unit.empty()) {
+    const Bytes size = size_of(number, 1);
+    if (size >= kMiB) return {size, 0};
+    if (size <= 100) throw BadValue(fmt::format("{0} has no unit; did you mean {0}G, {0}% or {0}M?", digits));
+    throw BadValue(fmt::format("{0} has no unit; did you mean {0}M?", digits));
+  }
+  if (const auto size = unit_size(unit)) return {size_of(number, *size), 0};
+  throw BadValue(fmt::format("\"{}\" is not a unit; use K, M, G, T or %", typed_unit));
+}
+
+Bytes Amount::of(Bytes whole) const {
+  if (denominator_ == 0) return std::min(numerator_, whole);
+  return static_cast<Bytes>(Wide{whole} * numerator_ / denominator_);
+}
+
+}  // namespace gpuguard

@@ -1,0 +1,26 @@
+// A size ("8G") or a fraction ("0.25", "25%").
+#pragma once
+
+#include <string_view>
+
+#include "policy/bytes.h"
+
+namespace gpuguard {
+
+class Amount {
+ public:
+  // Throws BadValue.
+  static Amount parse(std::string_view text);
+
+  // Never more than the whole.
+  [[nodiscard]] Bytes of(Bytes whole) const;
+  [[nodiscard]] bool is_zero() const { return numerator_ == 0; }
+
+ private:
+  Amount(Bytes numerator, Bytes denominator) : numerator_(numerator), denominator_(denominator) {}
+
+  Bytes numerator_;
+  Bytes denominator_;  // 0 for a size
+};
+
+}  // namespace gpuguard

@@ -1,0 +1,52 @@
+#include "policy/implicit_memory.h"
+
+#include <algorithm>
+
+namespace gpuguard {
+namespace {
+
+constexpr Bytes kLargestContext = kGiB;  // with eager loading
+constexpr Bytes kUsualContext = 512 * kMiB;
+constexpr Bytes kLargestModule = 512 * kMiB;
+constexpr Bytes kMostCode = kGiB;
+
+const ProcessUse* find(std::span<const ProcessUse> list, unsigned pid) {
+  const auto found = std::ranges::find(list, pid, &ProcessUse::pid);
+  return found == list.end() ? nullptr : &*found;
+}
+
+}  // namespace
+
+void OwnEntry::identify(std::span<const ProcessUse> before, std::span<const ProcessUse> after,
+                        unsigned own_pid) {
+  own_pid_ = own_pid;
+  candidates_.clear();
+  for (const ProcessUse& process : after) {
+    if (find(before, process.pid) == nullptr) candidates_.push_back(process.pid);
+  }
+  // An entry with our pid that was there before us, while another appeared, is a stranger's.
+  const bool appeared = std::ranges::count(candidates_, own_pid) > 0;
+  if (appeared || (candidates_.empty() && find(after, own_pid) != nullptr)) candidates_ = {own_pid};
+}
+
+Range OwnEntry::narrow(std::span<const ProcessUse> now, Bytes surely_held) {
+  Range range{.least = kUnlimited, .most = 0};
+  std::erase_if(candidates_, [&](unsigned pid) {
+    const ProcessUse* process = find(now, pid);
+    if (process == nullptr || (pid != own_pid_ && process->used < surely_held)) return true;
+    range = {std::min(range.least, process->used), std::max(range.most, process->used)};
+    return false;
+  });
+  return is_lost() ? Range{} : range;
+}
+
+Bytes estimate_context(std::optional<Bytes> drop, Bytes in_use_after, Bytes card_total) {
+  if (drop && *drop > 0 && *drop <= kLargestContext) return *drop;
+  return std::min({in_use_after, kUsualContext, card_total / 8});
+}
+
+Bytes estimate_code(Bytes code_before, Bytes drop) {
+  return std::min(code_before + std::min(drop, kLargestModule), kMostCode);
+}
+
+}  // namespace gpuguard

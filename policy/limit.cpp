@@ -1,0 +1,114 @@
+#include "policy/limit.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "policy/text.h"
+
+namespace gpuguard {
+namespace {
+
+constexpr auto kNone = std::string_view::npos;
+
+bool has_uuid_label(std::string_view text) {
+  const std::string label = lower_case(text.substr(0, 4));
+  return label == "gpu-" || label == "mig-";
+}
+
+std::string uuid_digits(std::string_view text) {
+  std::string digits = lower_case(has_uuid_label(text) ? text.substr(4) : text);
+  std::erase(digits, '-');
+  return digits;
+}
+
+// An ordinal, or nothing for a UUID.
+std::optional<int> parse_key(std::string_view key) {
+  if (all_digits(key) && key.size() <= 6) return std::stoi(std::string(key));
+  const std::string digits = uuid_digits(key);
+  if (has_uuid_label(key) && !digits.empty() && digits.size() <= 32 &&
+      digits.find_first_not_of("0123456789abcdef") == kNone) {
+    return std::nullopt;
+  }
+  throw BadValue(fmt::format("\"{}\" is neither a CUDA ordinal (0) nor a UUID (GPU-3f2a)", key));
+}
+
+// "0,7", "0=1,5G" and "1,2=8G" read as lists, but are more likely one number or one group of cards.
+void reject_ambiguous_comma(std::string_view left, std::string_view right) {
+  const auto equals = left.find('=');
+  const auto number = cleaned(equals == kNone ? left : left.substr(equals + 1));
+  if (!all_digits(number)) return;
+  if (right.find('=') == kNone) {
+    if (!all_digits(right.substr(0, 1)) || (equals != kNone && right.find('.') != kNone)) return;
+    throw BadValue(fmt::format("a comma separates cards; for a decimal write {}.{}", number, right));
+  }
+  if (equals == kNone && number.size() <= 2) {
+    throw BadValue(
+        fmt::format("the {0} before the comma has no value; write {0}=SIZE for a card, "
+                    "or 100% for the cards not named",
+                    number));
+  }
+}
+
+}  // namespace
+
+bool uuid_matches(std::string_view prefix, std::string_view uuid) {
+  return uuid_digits(uuid).starts_with(uuid_digits(prefix));
+}
+
+Limit Limit::parse(std::string_view text) {
+  const auto entries = split(cleaned(text), ',');
+  for (std::size_t i = 1; i < entries.size(); ++i)
+    reject_ambiguous_comma(entries[i - 1], cleaned(entries[i]));
+  Limit limit;
+  for (const auto entry : entries) {
+    if (!cleaned(entry).empty()) limit.add(cleaned(entry));
+  }
+  if (!limit.is_set()) throw BadValue("the list has no entry");
+  return limit;
+}
+
+void Limit::add(std::string_view entry) {
+  const auto equals = entry.find('=');
+  const Amount amount = Amount::parse(equals == kNone ? entry : entry.substr(equals + 1));
+  if (amount.is_zero()) throw BadValue("a limit must be above 0; unset the variable for no limit");
+  if (equals == kNone) {
+    if (others_) throw BadValue("only one entry in a comma list may go without a card");
+    others_ = amount;
+    return;
+  }
+  const auto key = cleaned(entry.substr(0, equals));
+  const auto ordinal = parse_key(key);
+  for (const Entry& earlier : named_) {
+    if (earlier.ordinal == ordinal && (ordinal || uuid_digits(earlier.key) == uuid_digits(key))) {
+      throw BadValue(fmt::format("card {} is named twice", key));
+    }
+  }
+  named_.push_back({std::string(key), ordinal, amount});
+}
+
+Bytes Limit::for_card(const CardName& card, Bytes total) const {
+  Bytes limit = kUnlimited;
+  for (const Entry& entry : named_) {
+    if (entry.names(card)) limit = std::min(limit, entry.amount.of(total));
+  }
+  return limit == kUnlimited && others_ ? others_->of(total) : limit;
+}
+
+std::vector<std::string> Limit::mismatches(std::span<const CardName> cards) const {
+  std::vector<std::string> warnings;
+  for (const Entry& entry : named_) {
+    const auto matches =
+        std::ranges::count_if(cards, [&](const CardName& card) { return entry.names(card); });
+    if (matches == 0) {
+      warnings.push_back(
+          fmt::format("GPUGUARD_LIMIT names card {}, which this process cannot see", entry.key));
+    } else if (matches > 1) {
+      warnings.push_back(fmt::format(
+          "GPUGUARD_LIMIT: {} starts the UUIDs of {} cards, and limits each of them", entry.key, matches));
+    }
+  }
+  return warnings;
+}
+
+}  // namespace gpuguard

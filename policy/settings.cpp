@@ -1,0 +1,117 @@
+#include "policy/settings.h"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <array>
+#include <initializer_list>
+
+#include "policy/text.h"
+
+namespace gpuguard {
+namespace {
+
+constexpr std::string_view kPrefix = "GPUGUARD_";
+constexpr std::size_t kLongestValue = 4096;
+constexpr std::size_t kLongestQuote = 200;
+
+// Each choice lists its spellings; the first is the one that an error shows.
+template <class Value>
+Value choose(std::string_view typed, std::initializer_list<std::pair<std::string_view, Value>> choices) {
+  const std::string word = lower_case(typed);
+  std::vector<std::string_view> names;
+  for (const auto& [spellings, value] : choices) {
+    const auto words = split(spellings, ' ');
+    if (std::ranges::count(words, word) > 0) return value;
+    names.push_back(words.front());
+  }
+  throw BadValue(fmt::format("it is not one of {}", fmt::join(names, ", ")));
+}
+
+constexpr std::array kSettings{
+    Setting{"GPUGUARD_LIMIT", [](auto value, Settings& into) { into.limit = Limit::parse(value); }, "8G",
+            "no limit", "A size (8G), a fraction of each card (25%), or a list (0=8G,GPU-3f2a=50%)"},
+    Setting{"GPUGUARD_GROWTH",
+            [](auto value, Settings& into) {
+              into.growth = choose<Growth>(
+                  value,
+                  {{"on 1 true yes", Growth::on}, {"off 0 false no", Growth::off}, {"paged", Growth::paged}});
+            },
+            "on", "off", "Take memory as it is needed: on, off or paged", true},
+    Setting{"GPUGUARD_HEADROOM", [](auto value, Settings& into) { into.headroom = Amount::parse(value); },
+            "512M", "0; with growth, 10% within 256 MiB to 1 GiB",
+            "A size or a fraction of the budget to hide from the total and free figures"},
+    Setting{"GPUGUARD_LOG_LEVEL",
+            [](auto value, Settings& into) {
+              into.log_level = choose<LogLevel>(value, {{"trace", LogLevel::trace},
+                                                        {"debug", LogLevel::debug},
+                                                        {"info", LogLevel::info},
+                                                        {"warn warning", LogLevel::warn},
+                                                        {"error err", LogLevel::error},
+                                                        {"critical", LogLevel::critical},
+                                                        {"off", LogLevel::off}});
+            },
+            "info", "warn", "debug, info, warn, error, critical or off"},
+    Setting{"GPUGUARD_LOG_FILE", [](auto value, Settings& into) { into.log_file = value; }, "gpuguard-%p.log",
+            "stderr", "A path, in which %p is the pid and %h the host"},
+    Setting{"GPUGUARD_LOG_FORMAT",
+            [](auto value, Settings& into) {
+              into.log_format =
+                  choose<LogFormat>(value, {{"text", LogFormat::text}, {"json", LogFormat::json}});
+            },
+            "json", "text", "text or json"},
+};
+
+// Names that the interface reserves. Setting one is worth a warning only if it asks for something.
+constexpr std::array<std::string_view, 5> kReserved{"GPUGUARD_SCOPE", "GPUGUARD_JOB", "GPUGUARD_WAIT",
+                                                    "GPUGUARD_TRACE", "GPUGUARD_STATE_DIR"};
+
+void warn_of_reserved(std::string_view name, std::string_view value, Settings& into) {
+  if (name == "GPUGUARD_STATE_DIR" || (name == "GPUGUARD_SCOPE" && lower_case(value) == "process")) return;
+  into.warnings.push_back(fmt::format("{} has no effect in this version", name));
+}
+
+void warn_of_unknown(std::string_view name, Settings& into) {
+  name = name.substr(0, kLongestQuote);
+  const auto& nearest =
+      std::ranges::min(kSettings, {}, [&](const Setting& known) { return edit_distance(name, known.name); });
+  into.warnings.push_back(fmt::format("{} is not a setting; did you mean {}?", name, nearest.name));
+}
+
+void apply(const Setting& setting, std::string_view value, Settings& into) {
+  try {
+    if (value.size() > kLongestValue)
+      throw BadValue(fmt::format("it is longer than {} bytes", kLongestValue));
+    setting.parse(value, into);
+  } catch (const BadValue& problem) {
+    into.errors.push_back(fmt::format("{0}=\"{1}\" is not valid: {2} (example: {0}={3})", setting.name,
+                                      value.substr(0, kLongestQuote), problem.what(), setting.example));
+  }
+}
+
+}  // namespace
+
+std::span<const Setting> settings_table() { return kSettings; }
+
+Settings read_settings(const char* const* environment) {
+  Settings settings;
+  for (; environment != nullptr && *environment != nullptr; ++environment) {
+    const std::string_view entry = *environment;
+    const auto equals = entry.find('=');
+    if (!entry.starts_with(kPrefix) || equals == std::string_view::npos) continue;
+    const auto name = cleaned(entry.substr(0, equals));
+    const auto value = cleaned(entry.substr(equals + 1));
+    if (value.empty()) continue;
+    if (const auto* known = std::ranges::find(kSettings, name, &Setting::name); known != kSettings.end()) {
+      apply(*known, value, settings);
+    } else if (std::ranges::count(kReserved, name) > 0) {
+      warn_of_reserved(name, value, settings);
+    } else {
+      warn_of_unknown(name, settings);
+    }
+  }
+  return settings;
+}
+
+}  // namespace gpuguard

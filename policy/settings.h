@@ -1,0 +1,45 @@
+// The GPUGUARD_ variables. One table serves the library, the command's flags and its help.
+#pragma once
+
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "policy/limit.h"
+
+namespace gpuguard {
+
+enum class Growth { off, on, paged };
+enum class LogLevel { trace, debug, info, warn, error, critical, off };  // in spdlog's order
+enum class LogFormat { text, json };
+
+struct Settings {
+  Limit limit;
+  Growth growth = Growth::off;
+  std::optional<Amount> headroom;
+  LogLevel log_level = LogLevel::warn;
+  std::string log_file;
+  LogFormat log_format = LogFormat::text;
+
+  // With any error, CUDA must not start: a bad value never means "no limit".
+  std::vector<std::string> errors;
+  std::vector<std::string> warnings;
+};
+
+struct Setting {
+  std::string_view name;
+  void (*parse)(std::string_view value, Settings& into);  // throws BadValue
+  std::string_view example;
+  std::string_view when_unset;
+  std::string_view help;
+  bool is_switch = false;  // Its flag alone means "on".
+};
+
+std::span<const Setting> settings_table();
+
+// `environment` is a null-terminated list of NAME=VALUE, like environ.
+Settings read_settings(const char* const* environment);
+
+}  // namespace gpuguard

@@ -1,0 +1,30 @@
+// Text as people type it, and text that is safe to show them.
+#pragma once
+
+#include <stdexcept>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace gpuguard {
+
+// Says what is wrong with a value. The caller adds the variable's name and an example.
+struct BadValue : std::runtime_error {
+  using runtime_error::runtime_error;
+};
+
+// Without surrounding spaces, line ends and quotes.
+std::string_view cleaned(std::string_view text);
+
+std::string lower_case(std::string_view text);
+
+bool all_digits(std::string_view text);
+
+std::vector<std::string_view> split(std::string_view text, char separator);
+
+// With control characters escaped, so that it can neither start a line nor steer a terminal.
+std::string printable(std::string_view text);
+
+std::size_t edit_distance(std::string_view a, std::string_view b);
+
+}  // namespace gpuguard

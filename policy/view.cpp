@@ -1,0 +1,18 @@
+#include "policy/view.h"
+
+namespace gpuguard {
+
+View View::of(const Settings& settings, const CardName& card, Bytes total) {
+  View view{.limit = settings.limit.for_card(card, total)};
+  const Bytes budget = std::min(total, view.limit);
+  if (settings.headroom) {
+    view.headroom = settings.headroom->of(budget);
+  } else if (settings.growth != Growth::off) {
+    view.headroom = std::clamp(budget / 10, 256 * kMiB, kGiB);
+  }
+  // Programs divide by the total, so some of it must show.
+  if (view.headroom >= budget) view.headroom = budget / 2;
+  return view;
+}
+
+}  // namespace gpuguard

@@ -1,0 +1,28 @@
+#include "policy/visible_devices.h"
+
+#include <charconv>
+
+#include "policy/limit.h"
+#include "policy/text.h"
+
+namespace gpuguard {
+
+int predicted_ordinal(std::optional<std::string_view> visible_devices, int index, std::string_view uuid) {
+  if (!visible_devices) return index;
+  int ordinal = 0;
+  for (auto entry : split(*visible_devices, ',')) {
+    while (entry.starts_with(' ')) entry.remove_prefix(1);
+    int named = -1;
+    if (entry.starts_with("GPU-") || entry.starts_with("MIG-")) {
+      if (uuid_matches(entry, uuid)) return ordinal;
+    } else if (std::from_chars(entry.data(), entry.data() + entry.size(), named); named < 0) {
+      break;  // An invalid entry ends the list.
+    } else if (named == index) {
+      return ordinal;
+    }
+    ++ordinal;
+  }
+  return -1;
+}
+
+}  // namespace gpuguard

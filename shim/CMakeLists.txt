@@ -1,0 +1,28 @@
+# The toolkit's stub fails cuGetErrorName too, so the names come from the header.
+file(STRINGS ${cuda_INCLUDE_DIR}/cuda.h error_lines REGEX "^ +CUDA_(ERROR_[A-Z0-9_]+|SUCCESS) += [0-9]+")
+list(TRANSFORM error_lines REPLACE "^ +([A-Z0-9_]+) += ([0-9]+).*" "case \\2: return \"\\1\"\\\\;")
+list(JOIN error_lines "\n" error_cases)
+file(GENERATE OUTPUT driver_error_names.inc CONTENT "${error_cases}\n")
+
+# Everything but the dlsym hook, so that sanitized tests can link it in.
+add_library(shim_core OBJECT
+  books/addresses.cpp books/admission.cpp books/array_size.cpp books/cards.cpp books/contexts.cpp
+  books/meter.cpp books/nvml_reader.cpp books/nvml_view.cpp books/paging.cpp books/pools.cpp books/streams.cpp
+  books/virtual_memory.cpp
+  loader/hooks.cpp loader/libraries.cpp loader/resolver.cpp
+  log/calls.cpp log/error_names.cpp log/log.cpp log/output.cpp log/render.cpp log/stack.cpp
+  growth.cpp session.cpp)
+target_compile_definitions(shim_core PUBLIC ${GPUGUARD_EVERY_ABI})
+target_include_directories(shim_core PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
+target_link_libraries(shim_core PUBLIC policy headers::cuda headers::nvml headers::spdlog headers::json
+  headers::unwind Threads::Threads ${CMAKE_DL_LIBS})
+
+add_library(gpuguard SHARED loader/dlsym.cpp)
+target_link_libraries(gpuguard PRIVATE shim_core)
+target_link_options(gpuguard PRIVATE -static-libstdc++ -static-libgcc
+  LINKER:--exclude-libs,ALL LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map
+  LINKER:--gc-sections LINKER:--as-needed LINKER:-Bsymbolic-functions LINKER:-z,defs LINKER:-z,nodelete)
+set_target_properties(shim_core gpuguard PROPERTIES CXX_VISIBILITY_PRESET hidden)
+set_target_properties(gpuguard PROPERTIES LINK_DEPENDS ${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
+
+configure_file(${unwind_LIBRARY} ${CMAKE_LIBRARY_OUTPUT_DIRECTORY}/gpuguard/libunwind.so.8 COPYONLY)

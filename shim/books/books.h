@@ -1,0 +1,92 @@
+// This process's record of the device memory that it holds.
+#pragma once
+
+#include <cuda.h>
+
+#include <map>
+#include <memory>
+#include <mutex>
+#include <vector>
+
+#include "policy/flat_map.h"
+#include "shim/books/card.h"
+#include "shim/books/driver.h"
+#include "shim/books/nvml_reader.h"
+#include "shim/lazy.h"
+
+namespace gpuguard {
+
+using Lock = std::mutex;
+using Locked = std::lock_guard<Lock>;
+
+struct Allocation {
+  Bytes size : 56;
+  Kind kind : 8;
+  Owner* owner;
+};
+
+// A cuMemAlloc block that was given to cuMemFreeAsync. It stays charged until its stream is idle.
+struct PendingFree {
+  CUstream stream;
+  Card* card;
+  Kind kind;
+  Extent extent;
+
+  void refund() const {
+    card->budget.refund(kind, card->blocks_of(kind).remove(extent.address, extent.size));
+  }
+};
+
+class Physical;
+
+struct PhysicalHandle {
+  std::shared_ptr<Physical> memory;
+  int references = 0;
+};
+
+struct Mapping {
+  std::shared_ptr<Physical> memory;
+  Bytes size;
+};
+
+// Part of a sparse or deferred array that is backed by cuMemCreate memory.
+struct Binding {
+  std::shared_ptr<Physical> memory;
+  const Context* context;
+};
+using ArrayRegion = std::pair<const void*, std::array<std::uint64_t, 9>>;
+
+struct Books {
+  Lazy<Driver> driver;
+  Lazy<NvmlCalls> nvml_calls;
+  Lazy<NvmlReader> nvml;
+
+  // Held while we measure, trim or wait for streams, and by the calls that would pull a stream or pool
+  // from under that work. Taken before `lock`.
+  std::recursive_mutex upkeep;
+
+  // Guards the rest. Never held across a call to the driver, the loader or the log.
+  Lock lock;
+
+  std::atomic<Card*> cards = nullptr;  // A list that only grows, so it is read with no lock.
+  std::map<CUcontext, std::unique_ptr<Context>> created_contexts;
+  FlatMap<CUdeviceptr, Allocation> allocations;
+  FlatMap<const void*, CUdeviceptr> array_addresses;
+  ImaginedAddresses imagined_addresses;
+  FlatMap<CUmemoryPool, Pool*> pools;  // Null for a pool on the host.
+  std::atomic<bool> has_graph_memory = false;
+
+  FlatMap<CUmemGenericAllocationHandle, PhysicalHandle> handles;
+  std::map<CUdeviceptr, Mapping> mappings;
+  std::map<ArrayRegion, Binding> bindings;
+  // Calls under way that may free memory which is still charged.
+  std::atomic<int> releases_under_way = 0;
+
+  std::map<const void*, const Context*> captures;
+  std::atomic<bool> is_capturing = false;
+  std::vector<CUstream> freeing_streams;
+  std::vector<PendingFree> pending_frees;
+  std::atomic<bool> has_pending_frees = false;
+};
+
+}  // namespace gpuguard

@@ -1,0 +1,92 @@
+// What this process holds on one card. Unless a member is constant or atomic, Books::lock guards it.
+#pragma once
+
+#include <cuda.h>
+
+#include <array>
+#include <atomic>
+#include <list>
+
+#include "policy/blocks.h"
+#include "policy/budget.h"
+#include "policy/implicit_memory.h"
+#include "policy/view.h"
+
+namespace gpuguard {
+
+struct Card;
+
+// What an allocation's life is tied to.
+struct Owner {
+  Card* card;
+};
+
+// Guesses at a context's implicit memory, for where NVML cannot tell.
+struct Estimates {
+  Bytes base = 0;
+  Bytes code = 0;
+  Bytes reserved = 0;  // stacks, heap and the like
+
+  [[nodiscard]] Bytes sum() const { return base + code + reserved; }
+};
+
+struct Context : Owner {
+  bool is_live = false;
+  int attachments = 1;
+  Estimates estimates{};
+  Bytes stack_size = 0;
+};
+
+// Memory that the driver keeps in reserve, and that we charge as it reports it.
+struct Pool : Owner {
+  Pool(Card& on, Kind of, CUmemoryPool driver_handle) : Owner{&on}, kind(of), handle(driver_handle) {}
+
+  const Kind kind;
+  CUmemoryPool handle;  // Null for the card's graph memory.
+  Bytes charged = 0;
+  Bytes live = 0;
+  std::atomic<std::uint64_t> readings = 0;
+  bool is_destroyed = false;
+};
+
+struct CardFacts {
+  CardName name;
+  Bytes total = 0;
+  Bytes resident_threads = 0;
+  bool is_integrated = false;
+  bool can_page = false;
+};
+
+struct Card {
+  Card(const CardFacts& found, const Settings& settings)
+      : facts(found),
+        view(View::of(settings, found.name, found.total)),
+        is_measured(view.is_limited() || settings.growth == Growth::paged ||
+                    settings.log_level <= LogLevel::info),
+        // CUDA cannot start on a bad setting, but should a program get past that, it gets nothing.
+        budget(settings.errors.empty() ? view.limit : 0) {}
+
+  [[nodiscard]] int ordinal() const { return facts.name.ordinal; }
+  Blocks& blocks_of(Kind kind) { return blocks[static_cast<std::size_t>(kind)]; }
+
+  const CardFacts facts;
+  const View view;
+  const bool is_measured;
+  Card* next = nullptr;  // Set before the card is published.
+
+  Budget budget;
+  // Even an empty reservation stands for a call that may change the card.
+  std::uint64_t reservations_made = 0;
+  std::uint64_t reservations_ended = 0;
+  std::array<Blocks, kKindNames.size()> blocks;
+  // Also stands for green contexts, and for any other that was not seen being created.
+  Context primary{{this}};
+  Bytes estimated = 0;  // The sum over its contexts
+  std::list<Pool> pools;
+  std::atomic<bool> has_pools = false;
+  std::atomic<Pool*> graph_pool = nullptr;
+  OwnEntry own_entry;
+  std::atomic<std::int64_t> next_measurement_ms = 0;
+};
+
+}  // namespace gpuguard

@@ -1,0 +1,70 @@
+// Which card and context a call is about.
+#pragma once
+
+#include "shim/session.h"
+
+namespace gpuguard {
+
+inline const Driver& driver() { return books().driver.get(); }
+
+// Null if the driver knows no such device. Throws OwnCallFailed.
+Card* card_at(CUdevice ordinal);
+
+// Null for a location on the host.
+Card* card_at(const CUmemLocation& location);
+
+// After cuInit: learns every card, and warns of entries in the limit that fit none.
+void survey_cards();
+
+void report_peaks();
+
+// Rises whenever a context handle may have changed its meaning.
+inline constinit std::atomic<std::uint64_t> context_generation = 1;
+
+struct RecentContext {
+  CUcontext handle;
+  std::uint64_t generation;
+  Context* context;
+};
+[[gnu::tls_model("initial-exec")]] inline constinit thread_local RecentContext recent_context{};
+
+Context* look_up_context(CUcontext handle);
+
+// Null for a handle that the driver does not accept. Throws OwnCallFailed.
+inline Context* context_of(CUcontext handle) {
+  const RecentContext& recent = recent_context;
+  if (recent.handle == handle && recent.generation == context_generation.load(std::memory_order_acquire)) {
+    return recent.context;
+  }
+  return look_up_context(handle);
+}
+
+inline CUcontext current_handle() {
+  CUcontext handle = nullptr;
+  driver().cuCtxGetCurrent(&handle);
+  return handle;
+}
+
+// Null if this thread has none; the driver then fails the program's call itself.
+inline Context* current_context() { return context_of(current_handle()); }
+
+// Makes a context current for a moment.
+class Visit {
+ public:
+  explicit Visit(CUcontext handle)
+      : is_pushed_(handle != current_handle() && driver().cuCtxPushCurrent_v2(handle) == CUDA_SUCCESS) {}
+  Visit(const Visit&) = delete;
+  Visit& operator=(const Visit&) = delete;
+  ~Visit() {
+    CUcontext popped = nullptr;
+    if (is_pushed_) driver().cuCtxPopCurrent_v2(&popped);
+  }
+
+ private:
+  bool is_pushed_;
+};
+
+// "GPU 0"
+std::string label(const Card& card);
+
+}  // namespace gpuguard

@@ -1,0 +1,60 @@
+// Measures what changes with no allocation call: implicit memory, and the reserves of pools.
+#pragma once
+
+#include <ctime>
+#include <optional>
+
+#include "shim/books/card.h"
+
+namespace gpuguard {
+
+inline std::int64_t coarse_time_ms() {
+  timespec now;  // NOLINT(*member-init): this is on every allocation's path
+  clock_gettime(CLOCK_MONOTONIC_COARSE, &now);
+  return now.tv_sec * 1000 + now.tv_nsec / 1'000'000;
+}
+
+void measure(Card& card);
+void measure_unless_busy(Card& card);
+
+inline void measure_if_due(Card& card) {
+  if (coarse_time_ms() >= card.next_measurement_ms.load(std::memory_order_relaxed)) [[unlikely]] {
+    measure_unless_busy(card);
+  }
+}
+
+// Has the next hook measure before it admits or reports anything.
+inline void measure_soon(Card& card) { card.next_measurement_ms = 0; }
+
+// What the card's budget has in use, as up to date as a memory query needs it.
+Bytes current_use(Card& card);
+
+// Before a refusal: gives back what pools hold idle, and measures again.
+void make_room(Card& card);
+
+// The driver's own figures, if this thread's context is on the card.
+std::optional<MemoryFigures> real_figures(const Card& card);
+
+Bytes current_stack_size();
+
+// Needs the lock.
+void set_estimates(Context& context, Estimates estimates);
+
+// Made just before a call that changes the current context's implicit memory.
+class ImplicitChange {
+ public:
+  ImplicitChange();
+
+  void code_loaded();
+  void code_unloaded();
+  void limit_set(CUlimit limit, Bytes value);
+
+ private:
+  void finish(auto update);
+
+  Context* context_;
+  std::optional<MemoryFigures> before_;
+  Bytes used_before_ = 0;
+};
+
+}  // namespace gpuguard

@@ -1,0 +1,65 @@
+#include "shim/books/nvml_reader.h"
+
+#include "shim/loader/hook.h"
+#include "shim/session.h"
+
+namespace gpuguard {
+namespace {
+
+const NvmlCalls& calls() { return books().nvml_calls.get(); }
+
+template <class Record>
+std::optional<std::vector<ProcessUse>> list_processes(const auto& call, nvmlDevice_t device) {
+  std::vector<Record> records(64);
+  auto count = static_cast<unsigned>(records.size());
+  nvmlReturn_t result = call(device, &count, records.data());
+  if (result == NVML_ERROR_INSUFFICIENT_SIZE) {
+    count *= 2;  // More may start before the second call.
+    records.resize(count);
+    result = call(device, &count, records.data());
+  }
+  if (result != NVML_SUCCESS) return std::nullopt;
+  records.resize(count);
+  std::vector<ProcessUse> processes;
+  for (const Record& record : records) {
+    const bool is_available = record.usedGpuMemory != kUnlimited;
+    if (is_available) processes.push_back({record.pid, record.usedGpuMemory});
+  }
+  return processes;
+}
+
+}  // namespace
+
+NvmlReader::NvmlReader() : is_started_(calls().nvmlInit_v2() == NVML_SUCCESS) {}
+
+nvmlDevice_t NvmlReader::device(const std::string& uuid) const {
+  if (!is_started_ || uuid.empty()) return nullptr;
+  // CUDA gives only the bytes of a UUID, not whether they name a card or a MIG instance.
+  for (const std::string& labelled : {uuid, "MIG" + uuid.substr(3)}) {
+    nvmlDevice_t found = nullptr;
+    if (calls().nvmlDeviceGetHandleByUUID(labelled.c_str(), &found) == NVML_SUCCESS) return found;
+  }
+  return nullptr;
+}
+
+std::optional<std::vector<ProcessUse>> NvmlReader::processes(const std::string& uuid) const {
+  nvmlDevice_t found = device(uuid);
+  if (found == nullptr) return std::nullopt;
+  // The first form is the one that every driver has, with the same record.
+  auto list = list_processes<nvmlProcessInfo_v1_t>(calls().nvmlDeviceGetComputeRunningProcesses, found);
+  return list ? list
+              : list_processes<nvmlProcessInfo_t>(calls().nvmlDeviceGetComputeRunningProcesses_v3, found);
+}
+
+std::optional<Bytes> NvmlReader::free_memory(const std::string& uuid) const {
+  nvmlDevice_t found = device(uuid);
+  nvmlMemory_t memory{};
+  // Not through our own hook, should NVML forward this call to another copy of itself.
+  static constexpr Hook kOwnCall{"", "", 0, Flavour::no_stream, Role::memory, Api::nvml, ""};
+  const Hook* outer = std::exchange(active_hook(Api::nvml), &kOwnCall);
+  const bool is_read = found != nullptr && calls().nvmlDeviceGetMemoryInfo(found, &memory) == NVML_SUCCESS;
+  active_hook(Api::nvml) = outer;
+  return is_read ? std::optional<Bytes>(memory.free) : std::nullopt;
+}
+
+}  // namespace gpuguard

@@ -1,0 +1,46 @@
+// The NVML calls that gpuguard makes for itself. NVML may be absent, and any answer may be missing.
+#pragma once
+
+#include <nvml.h>
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "policy/implicit_memory.h"
+#include "shim/loader/libraries.h"
+
+namespace gpuguard {
+
+class NvmlCalls {
+  Library library_ = Library::load("libnvidia-ml.so.1");
+
+ public:
+#define OWN_CALL(name) \
+  Optional<decltype(::name), NVML_ERROR_FUNCTION_NOT_FOUND> name { library_, #name }
+  OWN_CALL(nvmlDeviceGetComputeRunningProcesses);
+  OWN_CALL(nvmlDeviceGetComputeRunningProcesses_v3);
+  OWN_CALL(nvmlDeviceGetHandleByUUID);
+  OWN_CALL(nvmlDeviceGetIndex);
+  OWN_CALL(nvmlDeviceGetMemoryInfo);
+  OWN_CALL(nvmlDeviceGetMemoryInfo_v2);
+  OWN_CALL(nvmlDeviceGetUUID);
+  OWN_CALL(nvmlInit_v2);
+#undef OWN_CALL
+};
+
+// Holds NVML open for good, so the program's own nvmlShutdown does not end our measurements.
+class NvmlReader {
+ public:
+  NvmlReader();
+
+  [[nodiscard]] std::optional<std::vector<ProcessUse>> processes(const std::string& uuid) const;
+  [[nodiscard]] std::optional<Bytes> free_memory(const std::string& uuid) const;
+
+ private:
+  [[nodiscard]] nvmlDevice_t device(const std::string& uuid) const;
+
+  bool is_started_;
+};
+
+}  // namespace gpuguard

@@ -1,0 +1,55 @@
+#include "shim/books/nvml_view.h"
+
+#include <array>
+#include <cstdlib>
+
+#include "policy/visible_devices.h"
+#include "shim/books/cards.h"
+#include "shim/books/meter.h"
+
+namespace gpuguard {
+namespace {
+
+const NvmlCalls& calls() { return books().nvml_calls.get(); }
+
+Card* card_with(std::string_view uuid) {
+  Card* card = uuid.empty() ? nullptr : books().cards.load();
+  while (card != nullptr && !uuid_matches(uuid, card->facts.name.uuid)) card = card->next;
+  return card;
+}
+
+int ordinal_without_cuda(nvmlDevice_t device, std::string_view uuid) {
+  unsigned index = 0;
+  const bool has_index = calls().nvmlDeviceGetIndex(device, &index) == NVML_SUCCESS;
+  const char* visible = std::getenv("CUDA_VISIBLE_DEVICES");
+  return predicted_ordinal(visible != nullptr ? std::optional<std::string_view>(visible) : std::nullopt,
+                           has_index ? static_cast<int>(index) : -1, uuid);
+}
+
+// NVML's total includes the driver's own reserve and CUDA's does not. A fraction is of CUDA's.
+Bytes total_as_cuda_has_it(nvmlDevice_t device, Bytes total) {
+  nvmlMemory_v2_t memory{};
+  memory.version = nvmlMemory_v2;
+  return calls().nvmlDeviceGetMemoryInfo_v2(device, &memory) == NVML_SUCCESS ? minus(total, memory.reserved)
+                                                                             : total;
+}
+
+}  // namespace
+
+std::optional<MemoryFigures> shown_through_nvml(nvmlDevice_t device, MemoryFigures real) {
+  std::array<char, NVML_DEVICE_UUID_V2_BUFFER_SIZE> buffer{};
+  calls().nvmlDeviceGetUUID(device, buffer.data(), static_cast<unsigned>(buffer.size()));
+  const std::string_view uuid = buffer.data();
+
+  if (Card* card = card_with(uuid)) {
+    if (!card->view.changes_figures()) return std::nullopt;
+    return card->view.shown({real.free, card->facts.total}, current_use(*card));
+  }
+  const bool has_cuda_started = books().cards != nullptr;
+  const CardName name{has_cuda_started ? -1 : ordinal_without_cuda(device, uuid), std::string(uuid)};
+  real.total = total_as_cuda_has_it(device, real.total);
+  const View view = View::of(session().settings, name, real.total);
+  return view.changes_figures() ? std::optional(view.shown(real, 0)) : std::nullopt;
+}
+
+}  // namespace gpuguard

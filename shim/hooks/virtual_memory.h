@@ -1,0 +1,70 @@
+// The virtual memory API. Only cuMemCreate is ever refused: frameworks treat a failed mapping as fatal.
+#pragma once
+
+#include <span>
+
+#include "shim/books/virtual_memory.h"
+
+namespace gpuguard::hooks {
+
+using PhysicalId = CUmemGenericAllocationHandle;
+
+CUresult create_physical(auto real, PhysicalId* handle, std::size_t size,
+                         const CUmemAllocationProp* properties, unsigned long long flags) {
+  const auto take = [&] { return real(handle, size, properties, flags); };
+  Card* card = handle != nullptr && properties != nullptr ? card_at(properties->location) : nullptr;
+  if (card == nullptr) return take();
+  return admit(
+      *card, size, [&] { return Cost{size, size}; }, take,
+      [&](Reservation& reservation) { return settle_physical(*card, reservation, *handle, size); },
+      [&] { driver().cuMemRelease(std::exchange(*handle, 0)); });
+}
+
+CUresult release_physical(auto real, PhysicalId handle) {
+  const ReleaseUnderWay under_way;
+  auto memory = take_reference(handle);
+  const CUresult result = real(handle);
+  if (result != CUDA_SUCCESS) add_reference(handle, std::move(memory));
+  return result;
+}
+
+CUresult retain_physical(auto real, PhysicalId* handle, void* address) {
+  auto memory = physical_at(reinterpret_cast<CUdeviceptr>(address));
+  const CUresult result = real(handle, address);
+  if (result == CUDA_SUCCESS) add_reference(*handle, std::move(memory));
+  return result;
+}
+
+// An import costs nothing, but importing our own memory may return our own handle, to be released once more.
+CUresult import_physical(auto real, PhysicalId* handle, void* shareable, CUmemAllocationHandleType type) {
+  const CUresult result = real(handle, shareable, type);
+  if (result == CUDA_SUCCESS) add_reference(*handle, physical_of(*handle));
+  return result;
+}
+
+CUresult map_physical(auto real, CUdeviceptr address, std::size_t size, std::size_t offset, PhysicalId handle,
+                      unsigned long long flags) {
+  auto memory = physical_of(handle);
+  const CUresult result = real(address, size, offset, handle, flags);
+  if (result == CUDA_SUCCESS) add_mapping(address, {std::move(memory), size});
+  return result;
+}
+
+CUresult unmap_physical(auto real, CUdeviceptr address, std::size_t size) {
+  const ReleaseUnderWay under_way;
+  auto mappings = take_mappings(address, size);
+  const CUresult result = real(address, size);
+  if (result != CUDA_SUCCESS) {
+    for (auto& [start, mapping] : mappings) add_mapping(start, std::move(mapping));
+  }
+  return result;
+}
+
+CUresult map_array(auto real, CUarrayMapInfo* changes, unsigned count, CUstream stream) {
+  const ReleaseUnderWay under_way;
+  const CUresult result = real(changes, count, stream);
+  if (result == CUDA_SUCCESS) std::ranges::for_each(std::span(changes, count), update_binding);
+  return result;
+}
+
+}  // namespace gpuguard::hooks

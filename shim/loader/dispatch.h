@@ -1,0 +1,70 @@
+// What happens around every hooked call, whichever route it came by.
+#pragma once
+
+#include <cuda.h>
+#include <nvml.h>
+
+#include <cerrno>
+#include <exception>
+
+#include "shim/books/driver.h"
+#include "shim/loader/hook.h"
+#include "shim/log/calls.h"
+#include "shim/session.h"
+
+namespace gpuguard {
+
+// Marks this thread as inside a hook, and gives errno back afterwards.
+class HookScope {
+ public:
+  explicit HookScope(const Hook& hook) : active_(active_hook(hook.api)) { active_ = &hook; }
+  HookScope(const HookScope&) = delete;
+  HookScope& operator=(const HookScope&) = delete;
+  ~HookScope() {
+    active_ = nullptr;
+    errno_ = saved_errno_;
+  }
+
+ private:
+  const Hook*& active_;
+  int& errno_ = errno;
+  int saved_errno_ = errno_;
+};
+
+template <class Row, class Result, class... Args>
+Result handle_and_log(Result (*real)(Args...), Args... args) {
+  constexpr const Hook& hook = Row::kHook;
+  Session& current = session();
+  std::conditional_t<is_above_driver(hook.api), InnerFailures, std::tuple<>> inner_failures;
+  const Result result = current.has_policy ? Row::handle(real, args...) : real(args...);
+  if (result != 0 || current.log.shows(LogLevel::debug)) [[unlikely]] {
+    log_call(hook, reinterpret_cast<const void*>(real), result, {Argument(args)...});
+  }
+  (void)inner_failures;
+  return result;
+}
+
+// The real function comes last, so that a wrapper only loads it and jumps here.
+template <class Row, class Result, class... Args>
+[[gnu::noinline]] Result dispatch(Args... args, void* real_address) {
+  constexpr const Hook& hook = Row::kHook;
+  const auto real = reinterpret_cast<Result (*)(Args...)>(real_address);
+  // A library that forwards to another of its kind (cuDNN 9, WSL2's libcuda) makes one call, not two.
+  if (active_hook(hook.api) != nullptr) return real(args...);
+  const HookScope scope(hook);
+  try {
+    if constexpr (hook.role == Role::resolver) {
+      return Row::handle(real, args...);
+    } else {
+      return handle_and_log<Row>(real, args...);
+    }
+  } catch (const OwnCallFailed& failure) {
+    return static_cast<Result>(failure.code);
+  } catch (const std::exception&) {
+    // The host is out of memory. Not catch (...), which would swallow a thread's cancellation.
+    return static_cast<Result>(hook.api == Api::nvml ? int{NVML_ERROR_MEMORY}
+                                                     : int{CUDA_ERROR_OUT_OF_MEMORY});
+  }
+}
+
+}  // namespace gpuguard

@@ -1,0 +1,48 @@
+// The dlsym hook. For a name that is not ours it jumps to the next dlsym, which must see the real caller:
+// RTLD_NEXT and RTLD_DEFAULT depend on who asks.
+#include <dlfcn.h>
+
+#include <cerrno>
+#include <exception>
+
+#include "shim/loader/assembly.h"
+#include "shim/loader/hook.h"
+#include "shim/loader/libraries.h"
+
+namespace gpuguard {
+namespace {
+
+void* find_real(void* handle, const char* name, const void* caller) {
+  void* found = next_dlsym()(handle, name);
+  if (!is_ours(found)) return found;
+  // The search met our export, which must not make a missing library look present.
+  found = handle == RTLD_DEFAULT ? definition_for(caller, name) : nullptr;
+  return found != nullptr ? found : next_dlsym()(RTLD_NEXT, name);  // A miss here sets dlerror.
+}
+
+void* look_up_hooked_name(void* handle, const char* name) {
+  const int saved_errno = errno;
+  void* found = nullptr;
+  try {
+    found = find_real(handle, name, __builtin_return_address(0));
+    if (found != nullptr) found = wrap(*hook_for_symbol(name), found);
+  } catch (const std::exception&) {
+    found = nullptr;
+  }
+  errno = saved_errno;
+  return found;
+}
+
+}  // namespace
+
+extern "C" [[gnu::used]] Dlsym gpuguard_route_dlsym(void* handle, const char* name) {
+  const bool may_be_ours =
+      name != nullptr && ((name[0] == 'c' && name[1] == 'u') || (name[0] == 'n' && name[1] == 'v'));
+  // Whoever asks for RTLD_NEXT is another link in the chain, and its calls pass through us once already.
+  if (!may_be_ours || handle == RTLD_NEXT || hook_for_symbol(name) == nullptr) return next_dlsym();
+  return look_up_hooked_name;
+}
+
+}  // namespace gpuguard
+
+GPUGUARD_EXPORT_ROUTED(dlsym, gpuguard_route_dlsym);

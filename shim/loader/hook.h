@@ -1,0 +1,55 @@
+// One row of the hook table, and the ways to find a row and wrap a real function with it.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <span>
+#include <string_view>
+
+namespace gpuguard {
+
+enum class Api : std::uint8_t { driver, nvml, cudnn, cublas };
+inline constexpr std::size_t kApiCount = 4;
+
+constexpr Api api_of(std::string_view symbol) {
+  if (symbol.starts_with("nvml")) return Api::nvml;
+  if (symbol.starts_with("cudnn")) return Api::cudnn;
+  return symbol.starts_with("cublas") ? Api::cublas : Api::driver;
+}
+
+// The libraries that call the driver themselves.
+constexpr bool is_above_driver(Api api) { return api != Api::driver && api != Api::nvml; }
+
+enum class Flavour : std::uint8_t { no_stream, legacy, per_thread };
+
+enum class Role : std::uint8_t {
+  startup,   // A failure is logged.
+  memory,    // A failure is the program's business, unless it causes a start-up call to fail.
+  resolver,  // Runs with no policy too, and does not start the session.
+};
+
+struct Hook {
+  const char* symbol;
+  const char* base;  // The name for cuGetProcAddress
+  int version;       // The lowest cudaVersion that selects this ABI
+  Flavour flavour;
+  Role role;
+  Api api;
+  const char* parameters;
+};
+
+// The hooks that this thread is inside. Initial-exec, so reading it never allocates.
+using ActiveHooks = std::array<const Hook*, kApiCount>;
+[[gnu::tls_model("initial-exec")]] inline constinit thread_local ActiveHooks active_hooks{};
+
+inline const Hook*& active_hook(Api api) { return active_hooks[static_cast<std::size_t>(api)]; }
+
+const Hook* hook_for_symbol(std::string_view symbol);
+
+// In rising order of version.
+std::span<const Hook* const> hooks_for_base(std::string_view base);
+
+// A function of the same type as `real` that runs the hook around it.
+void* wrap(const Hook& hook, void* real);
+
+}  // namespace gpuguard

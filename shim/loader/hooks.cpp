@@ -1,0 +1,199 @@
+// Turns the hook table into exports, wrappers and look-ups.
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <atomic>
+#include <tuple>
+#include <utility>
+
+#include "shim/hooks/arrays.h"
+#include "shim/hooks/code.h"
+#include "shim/hooks/contexts.h"
+#include "shim/hooks/graphs.h"
+#include "shim/hooks/linear.h"
+#include "shim/hooks/pools.h"
+#include "shim/hooks/queries.h"
+#include "shim/hooks/startup.h"
+#include "shim/hooks/streams.h"
+#include "shim/hooks/virtual_memory.h"
+#include "shim/loader/assembly.h"
+#include "shim/loader/dispatch.h"
+#include "shim/loader/hook_table.h"
+#include "shim/loader/libraries.h"
+
+namespace gpuguard {
+namespace {
+
+// Several loaded libraries can define one name, so a row has several wrappers, each bound to one of them.
+constexpr std::size_t kSlots = 6;
+
+enum RowIndex : std::size_t {
+#define ROW(symbol, ...) symbol##_index,
+  GPUGUARD_HOOKS
+#undef ROW
+      kRowCount
+};
+
+constexpr std::array<Hook, kRowCount> kHooks {{
+#define ROW(symbol, base, version, flavour, role, handler, parameters, type)             \
+  { #symbol, #base, version, Flavour::flavour, Role::role, api_of(#symbol), parameters } \
+  ,
+    GPUGUARD_HOOKS
+#undef ROW
+}};
+
+struct Targets {
+  std::atomic<void*> linked;
+  std::array<std::atomic<void*>, kSlots> wrapped;
+};
+constinit std::array<Targets, kRowCount> targets{};
+
+// The function that a directly linked caller would have reached without us.
+[[gnu::noinline]] void* find_linked(std::size_t row, const void* caller) noexcept {
+  const int saved_errno = errno;
+  const Hook& hook = kHooks[row];
+  void* real = nullptr;
+  try {
+    real = definition_for(caller, hook.symbol);
+    // A caller that jumped here has left someone else's return address.
+    if (real == nullptr) real = any_definition(hook.symbol);
+    // A process has one driver, but each caller may have its own cuDNN or cuBLAS.
+    if (real != nullptr && !is_above_driver(hook.api)) {
+      Library::holding(real).pin();
+      targets[row].linked.store(real, std::memory_order_release);
+    }
+  } catch (const std::exception&) {  // Out of host memory: the call fails as if the library were missing.
+  }
+  errno = saved_errno;
+  return real;
+}
+
+constexpr int missing_library_code(Api api) {
+  if (is_above_driver(api)) return 1;  // "not initialized" in each of them
+  return api == Api::nvml ? int{NVML_ERROR_FUNCTION_NOT_FOUND}
+                          : int{CUDA_ERROR_SHARED_OBJECT_SYMBOL_NOT_FOUND};
+}
+
+template <class Row, class Signature = typename Row::Signature>
+struct EntryPoints;
+
+template <class Row, class Result, class... Args>
+struct EntryPoints<Row, Result(Args...)> {
+  static Result exported(Args... args) {
+    void* real = targets[Row::kIndex].linked.load(std::memory_order_acquire);
+    if (real == nullptr) real = find_linked(Row::kIndex, __builtin_return_address(0));
+    if (real == nullptr) return static_cast<Result>(missing_library_code(Row::kHook.api));
+    return dispatch<Row, Result, Args...>(args..., real);
+  }
+
+  template <std::size_t Slot>
+  static Result wrapper(Args... args) {
+    return dispatch<Row, Result, Args...>(args...,
+                                          targets[Row::kIndex].wrapped[Slot].load(std::memory_order_acquire));
+  }
+
+  // Code and not a table, which every process would have to relocate at start.
+  template <std::size_t Slot = 0>
+  static void* wrapper_in(std::size_t slot) {
+    if constexpr (Slot + 1 < kSlots) {
+      if (slot != Slot) return wrapper_in<Slot + 1>(slot);
+    }
+    return reinterpret_cast<void*>(&wrapper<Slot>);
+  }
+};
+
+#define ROW(symbol, base, version, flavour, role, handler, parameters, type)                    \
+  struct symbol##_row {                                                                         \
+    using Signature = type;                                                                     \
+    static constexpr std::size_t kIndex = symbol##_index;                                       \
+    static constexpr const Hook& kHook = kHooks[kIndex];                                        \
+    static auto handle(Signature* real, auto... args) { return hooks::handler(real, args...); } \
+  };
+GPUGUARD_HOOKS
+#undef ROW
+
+void* wrapper_for(std::size_t row, std::size_t slot) {
+  switch (row) {
+#define ROW(symbol, ...) \
+  case symbol##_index:   \
+    return EntryPoints<symbol##_row>::wrapper_in(slot);
+    GPUGUARD_HOOKS
+#undef ROW
+    default:
+      return nullptr;
+  }
+}
+
+// Comparing lengths first settles most steps of a search without reading the names.
+struct Name {
+  std::size_t length;
+  std::string_view text;
+
+  constexpr explicit Name(std::string_view name) : length(name.size()), text(name) {}
+  constexpr auto operator<=>(const Name&) const = default;
+};
+
+struct Index {
+  std::array<const Hook*, kRowCount> hooks{};
+  std::array<std::uint8_t, kRowCount> lengths{};
+  const char* Hook::*key;
+
+  constexpr explicit Index(const char* Hook::*by) : key(by) {
+    for (std::size_t row = 0; row < kRowCount; ++row) hooks[row] = &kHooks[row];
+    std::ranges::sort(hooks, {},
+                      [by](const Hook* hook) { return std::tuple(Name(hook->*by), hook->version); });
+    for (std::size_t i = 0; i < kRowCount; ++i)
+      lengths[i] = static_cast<std::uint8_t>(Name(hooks[i]->*by).length);
+  }
+
+  [[nodiscard]] std::span<const Hook* const> find(std::string_view name) const {
+    const auto same_length = std::ranges::equal_range(lengths, name.size(), std::less{});
+    const auto rows = std::span(hooks).subspan(same_length.begin() - lengths.begin(), same_length.size());
+    return std::ranges::equal_range(
+        rows, name, {}, [&](const Hook* hook) { return std::string_view(hook->*key, name.size()); });
+  }
+};
+
+constexpr Index kBySymbol(&Hook::symbol);
+constexpr Index kByBase(&Hook::base);
+
+}  // namespace
+
+const Hook* hook_for_symbol(std::string_view symbol) {
+  const auto found = kBySymbol.find(symbol);
+  return found.empty() ? nullptr : found.front();
+}
+
+std::span<const Hook* const> hooks_for_base(std::string_view base) { return kByBase.find(base); }
+
+void* wrap(const Hook& hook, void* real) {
+  if (is_ours(real)) return real;
+  const auto row = static_cast<std::size_t>(&hook - kHooks.data());
+  auto& slots = targets[row].wrapped;
+  for (std::size_t slot = 0; slot < kSlots; ++slot) {
+    void* bound = slots[slot].load(std::memory_order_acquire);
+    if (bound == nullptr && slots[slot].compare_exchange_strong(bound, real)) bound = real;
+    if (bound == real) return wrapper_for(row, slot);
+  }
+  // A library that is closed and loaded again can move, and its old slot is then free.
+  for (std::size_t slot = 0; slot < kSlots; ++slot) {
+    void* bound = slots[slot].load();
+    if (Library::holding(bound).find(hook.symbol) != bound &&
+        slots[slot].compare_exchange_strong(bound, real)) {
+      return wrapper_for(row, slot);
+    }
+  }
+  session().log.say_once(LogLevel::warn, "hole", hook.symbol,
+                         fmt::format("more than {} libraries define {}, and the one in {} is not watched",
+                                     kSlots, hook.symbol, path_holding(real)));
+  return real;
+}
+
+}  // namespace gpuguard
+
+#define ROW(symbol, ...)                                             \
+  extern "C" [[gnu::used]] constexpr auto* gpuguard_entry_##symbol = \
+      &gpuguard::EntryPoints<gpuguard::symbol##_row>::exported;      \
+  GPUGUARD_EXPORT_JUMP(symbol, gpuguard_entry_##symbol);
+GPUGUARD_HOOKS
+#undef ROW

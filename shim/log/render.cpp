@@ -1,0 +1,59 @@
+#include <fmt/format.h>
+#include <unistd.h>
+
+#include <array>
+#include <ctime>
+#include <nlohmann/json.hpp>
+
+#include "policy/text.h"
+#include "shim/log/event.h"
+
+namespace gpuguard {
+namespace {
+
+using Json = nlohmann::ordered_json;
+
+std::string utc_now() {
+  timespec now{};
+  tm parts{};
+  clock_gettime(CLOCK_REALTIME, &now);
+  gmtime_r(&now.tv_sec, &parts);
+  return fmt::format("{}-{:02}-{:02}T{:02}:{:02}:{:02}.{:06}Z", parts.tm_year + 1900, parts.tm_mon + 1,
+                     parts.tm_mday, parts.tm_hour, parts.tm_min, parts.tm_sec, now.tv_nsec / 1000);
+}
+
+Json to_json(const auto& value) { return value; }
+
+Json to_json(const Labelled& values) {
+  Json object = Json::object();
+  for (const auto& [label, value] : values) object[label] = value;
+  return object;
+}
+
+}  // namespace
+
+std::string render_text(const Event& event) {
+  std::string text = fmt::format("gpuguard[{}]: {}\n", getpid(), printable(event.message));
+  const auto add_note = [&](const std::string& label, const std::string& note) {
+    if (!note.empty()) text += fmt::format("  {:<7} {}\n", label + ':', printable(note));
+  };
+  for (const auto& [label, note] : event.notes) add_note(label, note);
+  if (event.stack) add_note("from", event.stack->summary());
+  return text;
+}
+
+std::string render_json(const Event& event) {
+  constexpr std::array kLevelNames{"trace", "debug", "info", "warn", "error", "critical"};
+  Json line{{"time", utc_now()},
+            {"pid", getpid()},
+            {"level", kLevelNames.at(static_cast<std::size_t>(event.level))},
+            {"event", event.name},
+            {"message", event.message}};
+  for (const auto& [key, value] : event.fields) {
+    line[std::string(key)] = std::visit([](const auto& held) { return to_json(held); }, value);
+  }
+  if (event.stack) line["stack"] = event.stack->frames();
+  return line.dump(-1, ' ', true, Json::error_handler_t::replace) + '\n';
+}
+
+}  // namespace gpuguard

@@ -1,0 +1,63 @@
+#include "shim/session.h"
+
+#include <fmt/format.h>
+#include <pthread.h>
+#include <unistd.h>
+#include <unwind.h>
+
+#include <cerrno>
+
+#include "shim/books/cards.h"
+#include "shim/growth.h"
+
+namespace gpuguard {
+namespace {
+
+bool asks_for_policy(const Settings& settings) {
+  return settings.limit.is_set() || settings.growth != Growth::off || settings.headroom ||
+         settings.log_level <= LogLevel::info || !settings.errors.empty();
+}
+
+// pthread_exit and cancellation unwind with the host's libgcc, but reach our frames through our static copy,
+// which aborts unless it has unwound once before.
+void prime_unwinder() {
+  _Unwind_Backtrace([](_Unwind_Context*, void*) { return _URC_END_OF_STACK; }, nullptr);
+}
+
+// The parent's locks may be held and its device memory is not the child's, so the child starts afresh.
+void after_fork_in_child() {
+  the_session.abandon();
+  ++context_generation;
+}
+
+[[gnu::constructor]] void at_load() {
+  const int saved_errno = errno;
+  pthread_atfork(nullptr, nullptr, after_fork_in_child);
+  set_growth_switches_at_load();
+  errno = saved_errno;
+}
+
+[[gnu::destructor]] void at_exit() {
+  Session* ending = the_session.peek();
+  if (ending == nullptr || ending->pid != getpid()) return;
+  try {
+    ending->log.report_folded();
+    report_peaks();
+  } catch (const std::exception&) {  // Out of host memory: the exit goes on without the summary.
+  }
+}
+
+}  // namespace
+
+Session::Session()
+    : pid(getpid()), settings(read_settings(environ)), has_policy(asks_for_policy(settings)), log(settings) {
+  prime_unwinder();
+}
+
+void announce(Session& started) {
+  for (const auto& error : started.settings.errors) started.log.say(LogLevel::critical, "setting", error);
+  for (const auto& warning : started.settings.warnings) started.log.say(LogLevel::warn, "setting", warning);
+  if (started.settings.growth != Growth::off) set_growth_switches_late(started.log);
+}
+
+}  // namespace gpuguard

@@ -1,0 +1,6 @@
+find_package(benchmark REQUIRED)
+add_executable(calls calls.cpp)
+target_compile_options(calls PRIVATE -O2)
+target_link_libraries(calls PRIVATE benchmark::benchmark headers::cuda headers::nvml ${CMAKE_DL_LIBS})
+target_compile_definitions(calls PRIVATE ${GPUGUARD_EVERY_ABI})
+set_target_properties(calls PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})

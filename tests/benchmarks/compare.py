@@ -1,0 +1,107 @@
+"""Prints the cost that gpuguard, and optionally a peer, add to the bare simulated driver, from one run."""
+
+import argparse
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "support"))
+from harness import BUILD, LIBRARY, Machine
+
+CALLS = BUILD / "tests/benchmarks/calls"
+PROBE = [BUILD / "examples/fill_card", "--probe"]
+
+
+def time_call(case, environment):
+    # A process for each case, so that none inherits another's blocks.
+    flags = [f"--benchmark_filter=^{case}$", "--benchmark_min_time=0.02", "--benchmark_repetitions=3"]
+    try:
+        done = subprocess.run(
+            [CALLS, *flags, "--benchmark_format=json"], env=environment, capture_output=True, timeout=120
+        )
+        runs = [run for run in json.loads(done.stdout)["benchmarks"] if run["run_type"] == "iteration"]
+    except (subprocess.TimeoutExpired, json.JSONDecodeError):
+        return None
+    return None if any(run.get("error_occurred") for run in runs) else min(run["real_time"] for run in runs)
+
+
+def time_processes(command, count, environment):
+    start = time.perf_counter_ns()
+    quiet = [(os.POSIX_SPAWN_OPEN, 2, os.devnull, os.O_WRONLY, 0)]
+    pids = [os.posix_spawn(command[0], command, environment, file_actions=quiet) for _ in range(count)]
+    statuses = [os.waitpid(pid, 0)[1] for pid in pids]
+    return None if any(statuses) else time.perf_counter_ns() - start
+
+
+def cases(environment):
+    listing = subprocess.check_output([CALLS, "--benchmark_list_tests"], env=environment, text=True)
+    for case in listing.split():
+        yield case.replace("/real_time", ""), lambda environment, case=case: time_call(case, environment)
+    yield (
+        "/bin/true",
+        lambda environment: min(time_processes(["/bin/true"], 1, environment) for _ in range(200)),
+    )
+    yield (
+        "16 starts, 100 ms contexts",
+        lambda environment: time_processes(PROBE, 16, environment | {"GPUSIM_CONTEXT_MS": "100"}),
+    )
+
+
+def duration(nanoseconds):
+    if nanoseconds is None:
+        return "fails"
+    scale, unit = next(pair for pair in ((1e6, "ms"), (1e3, "us"), (0, "ns")) if abs(nanoseconds) >= pair[0])
+    return f"{nanoseconds / scale:.3g} {unit}" if scale else f"{nanoseconds:.0f} ns"
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="tests/bench", description=__doc__)
+    parser.add_argument(
+        "--peer", type=Path, help="another preload library; its limit is set as HAMi-core reads it"
+    )
+    parser.add_argument("--only", default="", help="a regular expression that picks cases")
+    parser.add_argument("--rounds", type=int, default=5, help="the fastest round counts (default: 5)")
+    arguments = parser.parse_args()
+    if arguments.peer and not arguments.peer.is_file():
+        parser.error(f"{arguments.peer} is not a file")
+
+    with tempfile.TemporaryDirectory() as folder:
+        machine = Machine(Path(folder))
+        machine.base |= {"GPUSIM_CARDS": "512G", "GPUGUARD_LIMIT": "400G"}
+        sides = {
+            "bare": machine.environment(LD_PRELOAD=None),
+            "gpuguard": machine.environment(LD_PRELOAD=LIBRARY),
+        }
+        if arguments.peer:
+            sides["peer"] = machine.environment(
+                LD_PRELOAD=arguments.peer.resolve(),
+                CUDA_REDIRECT=arguments.peer.resolve(),
+                CUDA_DEVICE_MEMORY_LIMIT="400G",
+                CUDA_DEVICE_MEMORY_SHARED_CACHE=f"{folder}/peer",
+            )
+        for side in list(sides)[1:]:
+            report = subprocess.run(PROBE[:1], env=sides[side], capture_output=True, text=True).stdout
+            if "409600 MiB" not in report:
+                sys.exit(f"{side} does not apply its limit, so there is nothing to time: {report}")
+        row = "{:<36}" + "{:>15}" * (4 if arguments.peer else 2)
+        print(row.format("case", "bare", "gpuguard adds", "peer adds", "times less"))
+        for name, measure in cases(sides["bare"]):
+            if not re.search(arguments.only, name):
+                continue
+            # The sides take turns, so that a busy moment hits them alike.
+            rounds = [[measure(side) for side in sides.values()] for _ in range(arguments.rounds)]
+            bare, *others = (None if None in times else min(times) for times in zip(*rounds, strict=True))
+            added = [None if total is None else total - bare for total in others]
+            if added[0] is None:
+                sys.exit(f"{name} fails under gpuguard")
+            ratio = f"{added[-1] / added[0]:.1f}" if added[-1] and min(added) >= 1 else "-"
+            print(row.format(name, *map(duration, [bare, *added]), ratio), flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,217 @@
+// The cap holds, is usable and comes back, on every path and on mixes of them.
+#include <barrier>
+#include <random>
+#include <shared_mutex>
+#include <thread>
+
+#include "tests/driver/paths.h"
+
+namespace {
+
+class Cap : public Card {
+ protected:
+  void fill(const Path& path, std::vector<Free>& held) {
+    for (const Size size : {200 * kMiB, 7 * kMiB + 1, 300 * kKiB}) {
+      for (bool is_granted = true; is_granted && !HasFailure();) {
+        Free free = path.take(size);
+        is_granted = free != nullptr;
+        if (is_granted) held.push_back(std::move(free));
+        ASSERT_LE(on_card(), kLimit + tolerance());
+      }
+    }
+    EXPECT_GE(on_card(), kLimit / 100 * 95);
+  }
+
+  void expect_everything_back(std::vector<Free>& held, Size free_at_start) {
+    for (const Free& free : held) free();
+    CUdeviceptr everything = 0;
+    ASSERT_CU(cuMemAlloc(&everything, free_at_start - 2 * tolerance()));
+    EXPECT_LE(on_card(), kLimit + tolerance());
+    ASSERT_CU(cuMemFree(everything));
+    EXPECT_NEAR(shown_free(), free_at_start, 2 * tolerance());
+  }
+};
+
+// The second parameter is the simulated machine's traits. Without NVML nothing corrects the books.
+class EachPath : public Cap, public testing::WithParamInterface<std::tuple<Path, std::string>> {};
+
+TEST_P(EachPath, HoldsIsUsableAndComesBack) {
+  const auto& [path, traits] = GetParam();
+  if (path.needs_simulator || !traits.empty()) {
+    NEEDS_SIMULATOR();
+  }
+  setenv("GPUSIM_TRAITS", traits.c_str(), 1);
+  start();
+  const Size free_at_start = shown_free();
+  std::vector<Free> held;
+  fill(path, held);
+  expect_everything_back(held, free_at_start);
+}
+
+INSTANTIATE_TEST_SUITE_P(Cap, EachPath,
+                         testing::Combine(testing::ValuesIn(paths().begin(), paths().end()),
+                                          testing::Values("", "no-nvml,no-paging")),
+                         [](const auto& test) {
+                           return std::get<0>(test.param).name +
+                                  std::string(std::get<1>(test.param).empty() ? "" : "_on_an_old_card");
+                         });
+
+class Mix : public Cap, public testing::WithParamInterface<unsigned> {
+ protected:
+  // One call may pass the limit for a moment, so the card is read only while none is under way.
+  void churn(unsigned seed, std::vector<Free>& held) {
+    std::mt19937 random(seed);
+    EXPECT_CU(cuCtxSetCurrent(context_));
+    for (int step = 0; step < 600 && !HasFailure(); ++step) {
+      const Path& path = paths()[random() % paths().size()];
+      const Size size =
+          (random() % 4 == 0 ? 1 + random() % kMiB : kMiB + random() % (Size{4} << (20 + random() % 7)));
+      std::shared_lock working(pause_);
+      if (random() % 5 < 2 && !held.empty()) {
+        std::swap(held[random() % held.size()], held.back());
+        held.back()();
+        held.pop_back();
+      } else if (Free free = path.needs_simulator && !is_simulated() ? nullptr : path.take(size)) {
+        held.push_back(std::move(free));
+      }
+      working.unlock();
+      if (step % 4 != 0) continue;
+      const std::unique_lock reading(pause_);
+      EXPECT_LE(on_card(), kLimit + tolerance()) << path.name;
+    }
+    EXPECT_CU(cuStreamSynchronize(CU_STREAM_PER_THREAD));
+  }
+
+ private:
+  std::shared_mutex pause_;
+};
+
+TEST_P(Mix, OfEveryPathAcrossThreads) {
+  setenv("GPUSIM_TRAITS", GetParam() % 2 == 0 ? "" : "no-nvml", 1);
+  start();
+  const Size free_at_start = shown_free();
+  std::array<std::vector<Free>, 4> held;
+  std::vector<std::thread> threads;
+  for (unsigned i = 0; i < held.size(); ++i)
+    threads.emplace_back([&, i] { churn(GetParam() * 10 + i, held.at(i)); });
+  for (std::thread& thread : threads) thread.join();
+
+  std::vector<Free> all;
+  for (auto& some : held) all.insert(all.end(), some.begin(), some.end());
+  fill(path_named("plain"), all);
+  expect_everything_back(all, free_at_start);
+}
+
+INSTANTIATE_TEST_SUITE_P(Cap, Mix, testing::Range(0U, 6U));
+
+TEST_F(Cap, SmallAllocationsArePackedAsTheCardPacksThem) {
+  start();
+  const Size free_at_start = shown_free();
+  std::vector<CUdeviceptr> blocks(20'000);
+  for (CUdeviceptr& block : blocks) ASSERT_CU(cuMemAlloc(&block, 512));
+  EXPECT_NEAR(free_at_start - shown_free(), 10 * kMiB, tolerance());
+  // One survivor keeps each block on the card.
+  for (std::size_t i = 0; i < blocks.size(); ++i) {
+    if (i % 1000 != 0) ASSERT_CU(cuMemFree(blocks[i]));
+  }
+  EXPECT_NEAR(shown_free(), kLimit - on_card(), tolerance());
+}
+
+TEST_F(Cap, ThousandsOfSmallArraysArePackedToo) {
+  setenv("GPUSIM_TRAITS", "no-nvml", 1);
+  start();
+  while (path_named("array").take(120 * kKiB) != nullptr) ASSERT_LE(on_card(), kLimit + tolerance());
+  EXPECT_GE(on_card(), kLimit / 100 * 95);
+}
+
+TEST_F(Cap, OfTwoRacingRequestsThatDoNotBothFitOneWins) {
+  start();
+  const Size size = shown_free() / 3 * 2;
+  std::barrier together(2);
+  std::array<CUresult, 2> results{};
+  const auto race = [&](std::size_t runner) {
+    EXPECT_CU(cuCtxSetCurrent(context_));
+    for (int round = 0; round < 200; ++round) {
+      CUdeviceptr block = 0;
+      together.arrive_and_wait();
+      results.at(runner) = cuMemAlloc(&block, size);
+      together.arrive_and_wait();
+      EXPECT_THAT(results, testing::UnorderedElementsAre(CUDA_SUCCESS, CUDA_ERROR_OUT_OF_MEMORY));
+      if (block != 0) EXPECT_CU(cuMemFree(block));
+    }
+  };
+  const std::jthread other(race, 1);
+  race(0);
+}
+
+TEST_F(Cap, SizesThatWouldWrapAreRefused) {
+  start();
+  CUdeviceptr block = 0;
+  std::size_t pitch = 0;
+  EXPECT_REFUSED(cuMemAlloc(&block, SIZE_MAX));
+  EXPECT_REFUSED(cuMemAllocAsync(&block, SIZE_MAX - 1, nullptr));
+  EXPECT_REFUSED(cuMemAllocPitch(&block, &pitch, Size{1} << 32, Size{1} << 32, 4));
+}
+
+TEST_F(Cap, BadArgumentsGetTheDriversOwnAnswer) {
+  start();
+  CUdeviceptr block = 0;
+  CUmemGenericAllocationHandle handle = 0;
+  CUarray array = nullptr;
+  EXPECT_EQ(cuMemAlloc(&block, 0), CUDA_ERROR_INVALID_VALUE);
+  EXPECT_EQ(cuMemAlloc(nullptr, 4 * kGiB), CUDA_ERROR_INVALID_VALUE);
+  EXPECT_EQ(cuMemFree(0x1234000), CUDA_ERROR_INVALID_VALUE);
+  EXPECT_EQ(cuMemCreate(&handle, 2 * kMiB, nullptr, 0), CUDA_ERROR_INVALID_VALUE);
+  EXPECT_EQ(cuArrayCreate(&array, nullptr), CUDA_ERROR_INVALID_VALUE);
+  EXPECT_CU(cuMemFree(0));
+  ASSERT_CU(cuCtxSetCurrent(nullptr));
+  EXPECT_EQ(cuMemAlloc(&block, 4 * kGiB), CUDA_ERROR_INVALID_CONTEXT);
+}
+
+TEST_F(Cap, ACallThatTheDriverFailsChangesNoCharge) {
+  NEEDS_SIMULATOR();
+  setenv("GPUSIM_TRAITS", "no-nvml", 1);
+  start();
+  const Size free_at_start = shown_free();
+  inject_faults(
+      "cuMemAlloc=2,cuMemAllocPitch=2,cuMemAllocManaged=2,cuArrayCreate=2,cuArray3DCreate=2,"
+      "cuMipmappedArrayCreate=2,cuMemAllocAsync=2,cuMemAllocFromPoolAsync=2,cuMemCreate=2,cuGraphLaunch=2,"
+      "cuGraphUpload=2");
+  for (const Path& path : paths()) EXPECT_EQ(path.take(64 * kMiB), nullptr) << path.name;
+  EXPECT_EQ(shown_free(), free_at_start);
+
+  CUdeviceptr block = 0;
+  inject_faults("cuMemFree=700@1");
+  ASSERT_CU(cuMemAlloc(&block, kGiB));
+  EXPECT_EQ(cuMemFree(block), 700);
+  EXPECT_EQ(shown_free(), free_at_start - kGiB);
+  ASSERT_CU(cuMemFree(block));
+  EXPECT_EQ(shown_free(), free_at_start);
+}
+
+TEST_F(Cap, HoldsWhenOurOwnDriverCallsFail) {
+  NEEDS_SIMULATOR();
+  start();
+  inject_faults(
+      "cuMemPoolGetAttribute=999,cuMemGetInfo=999,cuStreamGetCtx=999,cuDeviceGetAttribute=999,"
+      "nvmlDeviceGetComputeRunningProcesses=999,cuThreadExchangeStreamCaptureMode=801");
+  std::vector<Free> held;
+  for (const char* name : {"async", "array", "plain"}) {
+    while (Free free = path_named(name).take(256 * kMiB)) held.push_back(std::move(free));
+    EXPECT_LE(on_card(), kLimit) << name;
+  }
+}
+
+TEST_F(Cap, ARefusalSaysWhatWasAskedWhatIsHeldAndTheLimit) {
+  start();
+  const Free pooled = path_named("async").take(64 * kMiB);
+  const Free mapped = path_named("physical").take(128 * kMiB);
+  CUdeviceptr block = 0;
+  EXPECT_REFUSED(cuMemAlloc(&block, 3 * kGiB));
+  for (const char* part : {"cuMemAlloc refused: 3 GiB asked", "limit of 2 GiB", "pools 64 MiB",
+                           "virtual memory 128 MiB", "contexts and code"}) {
+    EXPECT_THAT(log(), testing::HasSubstr(part));
+  }
+}
+
+}  // namespace

@@ -1,0 +1,115 @@
+// What the simulator and the books assume of a card, with no policy in force. On a GPU, a failure here is a
+// fault in those assumptions. Lines that start with "fact:" go into the hardware report.
+#include <chrono>
+
+#include "tests/driver/paths.h"
+
+namespace {
+
+class Facts : public Card {
+ protected:
+  void SetUp() override {
+    Card::SetUp();
+    unsetenv("GPUGUARD_LIMIT");
+    start();
+  }
+
+  Size cost_of(auto action) {
+    const Size before = on_card();
+    action();
+    return (on_card() - before) / kMiB;
+  }
+
+  static std::ostream& fact() { return std::cout << "fact: "; }
+};
+
+TEST_F(Facts, SmallAllocationsShareTwoMibBlocks) {
+  const auto take = [](int count, Size size) {
+    return [=] {
+      for (int i = 0; i < count; ++i) path_named("plain").take(size);
+    };
+  };
+  fact() << "a context costs " << on_card() / kMiB << " MiB\n";
+  EXPECT_EQ(cost_of(take(4096, 512)), 2U);
+  EXPECT_EQ(cost_of(take(64, kMiB)), 64U);
+  EXPECT_EQ(cost_of(take(64, kMiB + 1)), 128U);
+}
+
+TEST_F(Facts, PoolsGrowInStepsOf32Mib) {
+  EXPECT_NEAR(cost_of([] { path_named("own_pool").take(1); }), 32, 2);
+}
+
+TEST_F(Facts, AnAsyncFreeOfPlainMemoryIsDoneByTheNextSynchronise) {
+  const Size before = on_card();
+  path_named("plain_freed_async").take(256 * kMiB)();
+  fact() << "cuMemFreeAsync releases a cuMemAlloc block "
+         << (on_card() > before + 128 * kMiB ? "later" : "at once") << "\n";
+  ASSERT_CU(cuStreamSynchronize(nullptr));
+  EXPECT_LE(on_card(), before + tolerance());
+}
+
+TEST_F(Facts, OurQueriesAreSafeInARelaxedThreadDuringACapture) {
+  CUmemoryPool pool = pool_on(CU_MEM_LOCATION_TYPE_DEVICE, 0);
+  std::size_t size = 0;
+  const std::map<std::string, std::function<CUresult()>> queries{
+      {"cuMemGetInfo", [&] { return cuMemGetInfo(&size, &size); }},
+      {"cuCtxGetLimit", [&] { return cuCtxGetLimit(&size, CU_LIMIT_STACK_SIZE); }},
+      {"cuMemPoolGetAttribute",
+       [&] { return cuMemPoolGetAttribute(pool, CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT, &size); }},
+      {"cuDeviceGetGraphMemAttribute",
+       [&] { return cuDeviceGetGraphMemAttribute(0, CU_GRAPH_MEM_ATTR_RESERVED_MEM_CURRENT, &size); }}};
+  CUstream stream = nullptr;
+  ASSERT_CU(cuStreamCreate(&stream, CU_STREAM_NON_BLOCKING));
+  for (const auto& [name, query] : queries) {
+    for (auto mode : {CU_STREAM_CAPTURE_MODE_GLOBAL, CU_STREAM_CAPTURE_MODE_RELAXED}) {
+      CUgraph graph = nullptr;
+      ASSERT_CU(cuStreamBeginCapture(stream, CU_STREAM_CAPTURE_MODE_GLOBAL));
+      ASSERT_CU(cuThreadExchangeStreamCaptureMode(&mode));
+      query();
+      ASSERT_CU(cuThreadExchangeStreamCaptureMode(&mode));
+      const bool is_broken = cuStreamEndCapture(stream, &graph) != CUDA_SUCCESS;
+      EXPECT_FALSE(is_broken && mode == CU_STREAM_CAPTURE_MODE_RELAXED) << name;
+      if (is_broken) fact() << name << " breaks a capture in global mode\n";
+    }
+  }
+}
+
+TEST_F(Facts, MemoryTakenInAGreenContextOutlivesIt) {
+  CUdevResource resource{};
+  CUdevResourceDesc description = nullptr;
+  CUgreenCtx green = nullptr;
+  CUcontext as_context = nullptr;
+  cuDeviceGetDevResource(0, &resource, CU_DEV_RESOURCE_TYPE_SM);
+  cuDevResourceGenerateDesc(&description, &resource, 1);
+  ASSERT_CU(cuGreenCtxCreate(&green, description, 0, CU_GREEN_CTX_DEFAULT_STREAM));
+  ASSERT_CU(cuCtxFromGreenCtx(&as_context, green));
+  ASSERT_CU(cuCtxSetCurrent(as_context));
+  const Size before = on_card();
+  path_named("plain").take(256 * kMiB);
+  ASSERT_CU(cuCtxSetCurrent(context_));
+  ASSERT_CU(cuGreenCtxDestroy(green));
+  EXPECT_GT(on_card(), before + 128 * kMiB);
+}
+
+TEST_F(Facts, ManagedMemoryIsCommittedAtFirstTouch) {
+  CUdeviceptr block = 0;
+  EXPECT_LE(cost_of([&] { EXPECT_CU(cuMemAllocManaged(&block, kGiB, CU_MEM_ATTACH_GLOBAL)); }), 32U);
+  for (const char* touch : {"first", "second"}) {
+    const auto start = std::chrono::steady_clock::now();
+    ASSERT_CU(cuMemsetD8(block, 1, kGiB));
+    ASSERT_CU(cuCtxSynchronize());
+    const std::chrono::duration<double, std::milli> time = std::chrono::steady_clock::now() - start;
+    fact() << "the " << touch << " touch of 1 GiB of managed memory takes " << time.count() << " ms\n";
+  }
+  EXPECT_GE(on_card(), kGiB);
+}
+
+TEST_F(Facts, TheResolverGivesTheExportedFunctions) {
+  const auto resolver =
+      reinterpret_cast<PFN_cuGetProcAddress_v12000>(unguarded("libcuda.so.1", "cuGetProcAddress_v2"));
+  void* found = nullptr;
+  ASSERT_CU(resolver("cuMemAlloc", &found, 12000, 0, nullptr));
+  EXPECT_EQ(found, unguarded("libcuda.so.1", "cuMemAlloc_v2"));
+}
+
+}  // namespace

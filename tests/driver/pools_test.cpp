@@ -1,0 +1,169 @@
+// Pools, graphs and capture.
+#include <thread>
+
+#include "tests/driver/paths.h"
+
+namespace {
+
+using Pools = Card;
+using Graphs = Card;
+
+CUstream new_stream() {
+  CUstream stream = nullptr;
+  EXPECT_CU(cuStreamCreate(&stream, CU_STREAM_NON_BLOCKING));
+  return stream;
+}
+
+TEST_F(Pools, TheIdleReserveCountsAndIsTrimmedBeforeARefusal) {
+  start();
+  const Size free_at_start = shown_free();
+  path_named("own_pool").take(kGiB)();
+  ASSERT_CU(cuCtxSynchronize());
+  EXPECT_NEAR(shown_free(), free_at_start - kGiB, tolerance());
+  EXPECT_NE(path_named("plain").take(kGiB), nullptr);
+  EXPECT_LE(on_card(), kLimit + tolerance());
+}
+
+TEST_F(Pools, ALongLoopAtTheEdgeIsNeverRefused) {
+  start();
+  const Size size = shown_free() / (64 * kMiB) * (64 * kMiB) - tolerance();
+  for (int round = 0; round < 2000; ++round) {
+    const Free free = path_named("own_pool").take(size - round % 7 * kMiB);
+    ASSERT_NE(free, nullptr) << round;
+    free();
+  }
+  EXPECT_EQ(log(), "");
+}
+
+TEST_F(Pools, ADestroyedPoolIsChargedUntilItsLastAllocationGoes) {
+  start();
+  const Size free_at_start = shown_free();
+  CUmemoryPool pool = pool_on(CU_MEM_LOCATION_TYPE_DEVICE, 0);
+  CUdeviceptr block = 0;
+  ASSERT_CU(cuMemAllocFromPoolAsync(&block, kGiB, pool, nullptr));
+  ASSERT_CU(cuMemPoolDestroy(pool));
+  EXPECT_EQ(path_named("plain").take(kGiB), nullptr);
+  ASSERT_CU(cuMemFreeAsync(block, nullptr));
+  ASSERT_CU(cuCtxSynchronize());
+  EXPECT_NEAR(shown_free(), free_at_start, tolerance());
+}
+
+TEST_F(Pools, OnTheHostCostNothing) {
+  start();
+  CUdeviceptr block = 0;
+  EXPECT_CU(cuMemAllocFromPoolAsync(&block, kLimit, pool_on(CU_MEM_LOCATION_TYPE_HOST_NUMA, 0), nullptr));
+}
+
+TEST_F(Pools, AStreamThatWaitsForTheHostDoesNotHangARefusal) {
+  start();
+  void* flag = nullptr;
+  CUstream stream = new_stream();
+  CUdeviceptr block = 0;
+  ASSERT_CU(cuMemHostAlloc(&flag, 4, CU_MEMHOSTALLOC_DEVICEMAP));
+  *static_cast<int*>(flag) = 0;
+  ASSERT_CU(cuMemAllocAsync(&block, kGiB, stream));
+  ASSERT_CU(cuStreamWaitValue32(stream, reinterpret_cast<CUdeviceptr>(flag), 1, CU_STREAM_WAIT_VALUE_GEQ));
+  ASSERT_CU(cuMemFreeAsync(block, stream));
+  EXPECT_EQ(path_named("plain").take(kGiB), nullptr);
+  __atomic_store_n(static_cast<int*>(flag), 1, __ATOMIC_RELEASE);
+  EXPECT_NE(path_named("plain").take(kGiB), nullptr);
+}
+
+TEST_F(Pools, ADestroyedStreamIsNeverTouchedAgain) {
+  start();
+  CUstream stream = new_stream();
+  CUdeviceptr block = 0;
+  ASSERT_CU(cuMemAlloc(&block, kGiB));
+  ASSERT_CU(cuMemFreeAsync(block, stream));
+  ASSERT_CU(cuStreamDestroy(stream));
+  EXPECT_REFUSED(cuMemAlloc(&block, kLimit));
+  EXPECT_CU(cuMemAlloc(&block, kGiB));
+}
+
+CUgraphExec captured(CUstream stream, auto body) {
+  CUgraph graph = nullptr;
+  CUgraphExec instance = nullptr;
+  EXPECT_CU(cuStreamBeginCapture(stream, CU_STREAM_CAPTURE_MODE_GLOBAL));
+  body();
+  EXPECT_CU(cuStreamEndCapture(stream, &graph));
+  if (graph != nullptr) EXPECT_CU(cuGraphInstantiateWithFlags(&instance, graph, 0));
+  return instance;
+}
+
+TEST_F(Graphs, NodesThatShareMemoryAreNotSummed) {
+  start();
+  CUstream stream = new_stream();
+  CUgraphExec graph = captured(stream, [&] {
+    for (int node = 0; node < 5; ++node) {
+      CUdeviceptr block = 0;
+      EXPECT_CU(cuMemAllocAsync(&block, kGiB, stream));
+      EXPECT_CU(cuMemFreeAsync(block, stream));
+    }
+  });
+  for (int launch = 0; launch < 3; ++launch) EXPECT_CU(cuGraphLaunch(graph, stream));
+  EXPECT_NEAR(shown_free(), kLimit - on_card(), tolerance());
+}
+
+TEST_F(Graphs, OneThatDoesNotFitIsRefusedAtLaunch) {
+  start();
+  CUstream stream = new_stream();
+  CUdeviceptr block = 0;
+  CUgraphExec graph = captured(stream, [&] {
+    EXPECT_REFUSED(cuMemAllocAsync(&block, kLimit + 1, stream));
+    for (int node = 0; node < 3; ++node) EXPECT_CU(cuMemAllocAsync(&block, kGiB, stream));
+  });
+  EXPECT_REFUSED(cuGraphLaunch(graph, stream));
+  EXPECT_LE(on_card(), kLimit + tolerance());
+  EXPECT_THAT(log(), testing::HasSubstr("cuGraphLaunch refused: 3 GiB"));
+}
+
+TEST_F(Graphs, AnUploadAtInstantiationIsCounted) {
+  start();
+  CUdeviceptr block = 0;
+  ASSERT_CU(cuMemAlloc(&block, kGiB));
+  CUgraphExec instance = nullptr;
+  CUDA_GRAPH_INSTANTIATE_PARAMS params{CUDA_GRAPH_INSTANTIATE_FLAG_UPLOAD, new_stream(), nullptr, {}};
+  EXPECT_REFUSED(cuGraphInstantiateWithParams(&instance, graph_that_allocates(kGiB, block), &params));
+  EXPECT_LE(on_card(), kLimit + tolerance());
+}
+
+TEST_F(Graphs, NoHookBreaksACapture) {
+  start();
+  CUstream stream = new_stream();
+  CUdeviceptr block = 0;
+  ASSERT_CU(cuMemAllocAsync(&block, 512 * kMiB, stream));
+  ASSERT_CU(cuMemFreeAsync(block, stream));
+  CUstream other = new_stream();
+  CUgraphExec graph = captured(stream, [&] {
+    std::this_thread::sleep_for(std::chrono::milliseconds(120));  // so that a measurement is due
+    EXPECT_EQ(path_named("physical").take(kLimit), nullptr);
+    EXPECT_NE(path_named("physical").take(2 * kMiB), nullptr);
+    // As PyTorch allocates during a capture.
+    CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_RELAXED;
+    EXPECT_CU(cuThreadExchangeStreamCaptureMode(&mode));
+    EXPECT_CU(cuMemAllocAsync(&block, kMiB, other));
+    EXPECT_CU(cuMemAlloc(&block, 20 * kMiB));
+    EXPECT_REFUSED(cuMemAlloc(&block, kLimit));
+    EXPECT_CU(cuThreadExchangeStreamCaptureMode(&mode));
+    EXPECT_EQ(mode, CU_STREAM_CAPTURE_MODE_RELAXED);
+  });
+  EXPECT_NE(graph, nullptr);
+  // With the capture over, the idle pool is trimmed again.
+  EXPECT_CU(cuMemAlloc(&block, shown_free() + 256 * kMiB));
+}
+
+TEST_F(Graphs, ACaptureOnThePerThreadStreamIsSeen) {
+  start();
+  constexpr cuuint64_t kPerThread = CU_GET_PROC_ADDRESS_PER_THREAD_DEFAULT_STREAM;
+  path_named("async_per_thread").take(kGiB)();
+  CUgraph graph = nullptr;
+  ASSERT_CU(resolved<PFN_cuStreamBeginCapture_v10010_ptsz>("cuStreamBeginCapture", 10010, kPerThread)(
+      nullptr, CU_STREAM_CAPTURE_MODE_GLOBAL));
+  EXPECT_EQ(path_named("physical").take(kLimit), nullptr);
+  EXPECT_NE(path_named("async_per_thread").take(kGiB), nullptr);
+  EXPECT_NE(path_named("async_per_thread").take(kGiB), nullptr);
+  EXPECT_CU(
+      resolved<PFN_cuStreamEndCapture_v10000_ptsz>("cuStreamEndCapture", 10000, kPerThread)(nullptr, &graph));
+}
+
+}  // namespace

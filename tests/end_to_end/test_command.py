@@ -1,0 +1,85 @@
+import shutil
+
+import pytest
+from harness import BUILD, COMMAND, FIXTURES, LIBRARY, ROOT, script
+
+
+@pytest.fixture
+def gpuguard(machine):
+    machine.base |= {"LD_PRELOAD": None, "LD_LIBRARY_PATH": None}
+    return lambda *arguments, **settings: machine.run([COMMAND, *arguments], **settings)
+
+
+def test_path_prints_the_library(gpuguard):
+    assert gpuguard("path").out == f"{LIBRARY}\n"
+
+
+def test_run_caps_a_program_on_the_simulator(gpuguard):
+    program = script("start(); print(figures()[1], allocate(4 * GIB))")
+    assert gpuguard("run", "--simulate", "--limit", "25%", "--", *program).words == ["4096", "2"]
+    assert gpuguard("run", "--simulate", "--limit=1G", *program, limit="8G").words == ["1024", "2"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "value"), [(["--growth"], "on"), (["--growth=paged"], "paged"), (["--growth", "off"], "off")]
+)
+def test_growth_is_a_switch_with_an_optional_value(gpuguard, flags, value):
+    assert gpuguard("run", *flags, "--", "printenv", "GPUGUARD_GROWTH").words == [value]
+
+
+def test_run_keeps_other_preloads_and_adds_its_own_once(gpuguard):
+    other = FIXTURES / "libinterposer.so"
+    nested = gpuguard("run", "--", COMMAND, "run", "--", "printenv", "LD_PRELOAD", LD_PRELOAD=other)
+    assert nested.out == f"{other}:{LIBRARY}\n"
+
+
+@pytest.mark.parametrize("dashes", [["--"], []])
+def test_the_programs_arguments_arrive_as_they_were_typed(gpuguard, dashes):
+    arguments = ["--help", "--limit", "a b", "", "[x,y]", "$(id)", "--", "path"]
+    assert gpuguard("run", *dashes, "printf", "%s\n", *arguments).out.splitlines() == arguments
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "message"),
+    [
+        (["--", "sh", "-c", "exit 7"], 7, ""),
+        (["--limit", "8192", "--", "true"], 125, "did you mean 8192M?"),
+        (["--limit", "", "--", "true"], 125, "--limit needs a value"),
+        (["--limt", "8G", "--", "true"], 125, "--limt is not an option"),
+        (["--limit", "8G"], 125, "no command"),
+        (["--", "/"], 126, "Permission denied"),
+        (["--", "no-such-program"], 127, "No such file"),
+    ],
+)
+def test_run_exits_as_env_does(gpuguard, arguments, status, message):
+    assert message in gpuguard("run", *arguments, status=status).err
+
+
+def test_run_checks_the_environment_too(gpuguard):
+    assert "GPUGUARD_GROWTH" in gpuguard("run", "--", "true", growth="maybe", status=125).err
+
+
+def test_run_refuses_when_the_preload_could_not_take_effect(machine):
+    home = machine.folder / "my tools"
+    (home / "bin").mkdir(parents=True)
+    command = [shutil.copy(COMMAND, home / "bin"), "run", "--", "true"]
+    assert "libgpuguard.so is missing" in machine.run(command, status=125).err
+    (home / "lib").mkdir()
+    shutil.copy(LIBRARY, home / "lib")
+    assert "has a space" in machine.run(command, status=125).err
+
+
+@pytest.mark.parametrize("subcommand", ["run", "path"])
+def test_help_has_an_example(gpuguard, subcommand):
+    assert "Example:" in gpuguard(subcommand, "--help").out
+
+
+def test_the_demo_shows_a_cap_and_a_failed_start(machine):
+    out = machine.run([ROOT / "examples/demo"], LD_PRELOAD=None, LD_LIBRARY_PATH=None, DEMO_BUILD=BUILD).out
+    assert "simulated 16 GiB card" in out or "this machine's GPU" in out
+    for expected in "the card has 1024 MiB", "cuMemAlloc refused", "failed: 100 CUDA_ERROR_NO_DEVICE":
+        assert expected in out
+
+
+def test_bootstrap_has_nothing_to_do_a_second_time(machine):
+    assert "installing" not in machine.run([ROOT / "tools/bootstrap"], LD_PRELOAD=None).err

@@ -1,0 +1,69 @@
+import pytest
+from harness import FIXTURES
+
+SHOW = "print(*(os.environ.get(name) for name in ('TF_FORCE_GPU_ALLOW_GROWTH', 'XLA_PYTHON_CLIENT_PREALLOCATE')))"
+
+
+@pytest.mark.parametrize("growth", ["on", "1", "paged", " Yes\r"])
+def test_the_switches_are_set_before_python_copies_its_environment(machine, growth):
+    assert machine.python(SHOW, growth=growth).words == ["true", "false"]
+
+
+@pytest.mark.parametrize("growth", [None, "off", "nonsense"])
+def test_without_growth_the_environment_is_untouched(machine, growth):
+    assert machine.run(["env"], growth=growth).out.count("\n") == len(machine.environment(growth=growth))
+
+
+def test_only_the_two_switches_are_added_even_in_bash(machine):
+    def names(**settings):
+        return set(machine.run(["bash", "-c", "compgen -e"], **settings).words)
+
+    assert names(growth="on") - names(growth="off") == {
+        "TF_FORCE_GPU_ALLOW_GROWTH",
+        "XLA_PYTHON_CLIENT_PREALLOCATE",
+    }
+
+
+def test_the_users_own_choice_stands_and_info_says_what_applied(machine):
+    result = machine.python(
+        f"start(); {SHOW}", growth="on", log_level="info", TF_FORCE_GPU_ALLOW_GROWTH="false"
+    )
+    assert result.words == ["false", "false"]
+    assert "TensorFlow keeps your TF_FORCE_GPU_ALLOW_GROWTH=false" in result.err
+    assert "JAX by its own switch" in result.err
+    assert "headroom 1 GiB" in result.err
+
+
+@pytest.mark.parametrize("has_jax", [False, True])
+def test_growth_set_late_reaches_getenv_and_warns_only_if_jax_needs_more(machine, has_jax):
+    code = f"""
+        import shutil
+        if {has_jax}:
+            os.mkdir('jaxlib')
+            CDLL(shutil.copy('{FIXTURES}/libinterposer.so', './jaxlib/_jax.so'))
+        os.environ['GPUGUARD_GROWTH'] = 'on'
+        start()
+        getenv = CDLL(None).getenv
+        getenv.restype = c_char_p
+        print(getenv(b'TF_FORCE_GPU_ALLOW_GROWTH').decode(), figures()[1])
+    """
+    result = machine.python(code)
+    assert result.words == ["true", "15360"]
+    assert ("too late for JAX" in result.err) == has_jax
+
+
+def test_a_second_process_on_a_jetson_starts_cudnn_too(machine):
+    session = """
+        import subprocess, sys
+        if start():
+            sys.exit()
+        available = figures()[0]
+        reserve = 225 if available < 2048 else max(300, available // 20)
+        allocate((available - reserve if reserve < available else available) * MIB)
+        print(create_handle('libcudnn.so.9'), flush=True)
+        if sys.argv[-1] != 'second':
+            subprocess.run([*sys.orig_argv, 'second'])
+    """
+    jetson = {"GPUSIM_CARDS": "8G", "GPUSIM_TRAITS": "integrated,no-nvml", "GPUSIM_CUDNN": "420M"}
+    assert machine.python(session, **jetson).words == ["4000", "4000"]
+    assert machine.python(session, growth="on", **jetson).words == ["0", "0"]

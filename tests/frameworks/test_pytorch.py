@@ -1,0 +1,47 @@
+import pytest
+from harness import ROOT
+from real import PYTHON, framework
+
+ALLOCATORS = {
+    "backend:native": "cuMemAlloc",
+    "expandable_segments:True": "cuMemCreate",
+    "backend:cudaMallocAsync": "cuMemAllocAsync",
+}
+
+
+@pytest.mark.parametrize("allocator", ALLOCATORS)
+def test_the_example_meets_its_cap_and_recovers(machine, allocator):
+    code = f"import runpy; runpy.run_path('{ROOT}/examples/train.py', run_name='__main__'); print(card_count('peak'))"
+    result = framework(
+        machine,
+        code,
+        limit="25%",
+        log_format="json",
+        PYTORCH_ALLOC_CONF=allocator,
+        PYTORCH_CUDA_ALLOC_CONF=allocator,
+    )
+    assert "the card has 4096 MiB" in result.out
+    assert "OutOfMemoryError after 3712 MiB" in result.out
+    assert "recovered: one tensor of 3416 MiB" in result.out
+    assert 4096 * 0.95 <= int(result.words[-1]) <= 4096
+    assert {event["call"] for event in result.events("refused")} == {ALLOCATORS[allocator]}
+
+
+def test_a_healthy_run_prints_nothing(machine):
+    code = "import torch; torch.empty(9, device='cuda'); print(torch.cuda.mem_get_info()[1] // MIB)"
+    result = framework(machine, code, limit="3G")
+    assert (result.words, result.err) == (["3072"], "")
+
+
+def test_a_cpu_only_script_behaves_the_same(machine):
+    code = """
+import torch
+torch.manual_seed(1)
+model = torch.nn.Linear(64, 64)
+for batch in torch.utils.data.DataLoader(torch.rand(64, 64), batch_size=16, num_workers=1):
+    model(batch).square().sum().backward()
+print(model.weight.grad.sum().item(), torch.cuda.is_available())
+"""
+    guarded = machine.run([PYTHON, "-c", code], LD_LIBRARY_PATH=None, limit="1G")
+    assert guarded == machine.run([PYTHON, "-c", code], LD_LIBRARY_PATH=None, LD_PRELOAD=None)
+    assert guarded.out

@@ -1,0 +1,85 @@
+"""Runs programs with gpuguard preloaded, on a simulated card of their own."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+import textwrap
+from dataclasses import dataclass
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
+BUILD = Path(os.environ.get("TEST_BUILD", ROOT / "build"))
+LIBRARY = BUILD / "lib/libgpuguard.so"
+COMMAND = BUILD / "bin/gpuguard"
+SIMULATOR = BUILD / "lib/gpuguard/simulator"
+FIXTURES = BUILD / "tests/fixtures"
+CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "gpuguard"
+MIB = 1 << 20
+GIB = 1 << 30
+
+
+def cuda_headers():
+    return Path(re.search(r"^cuda_INCLUDE_DIR:PATH=(.*)", (BUILD / "CMakeCache.txt").read_text(), re.M)[1])
+
+
+def exported_names():
+    listing = subprocess.check_output(["nm", "-D", "--defined-only", LIBRARY], text=True)
+    return {line.split()[-1] for line in listing.splitlines()}
+
+
+def script(code):
+    """A command that runs Python with client.py at hand."""
+    return [sys.executable, "-B", "-c", "from client import *\n" + textwrap.dedent(code)]
+
+
+@dataclass
+class Result:
+    status: int
+    out: str
+    err: str
+
+    @property
+    def words(self):
+        return self.out.split()
+
+    def events(self, name):
+        lines = [json.loads(line) for line in self.err.splitlines() if line.startswith("{")]
+        return [line for line in lines if line["event"] == name]
+
+
+class Machine:
+    def __init__(self, folder, is_simulated=True):
+        self.folder = folder
+        foreign = ("GPUGUARD_", "GPUSIM_", "CUDA_", "TF_", "XLA_", "PYTORCH_", "LD_")
+        foreign = foreign if is_simulated else ("GPUGUARD_",)
+        self.base = {name: value for name, value in os.environ.items() if not name.startswith(foreign)} | {
+            "LD_PRELOAD": LIBRARY,
+            "LD_LIBRARY_PATH": SIMULATOR if is_simulated else os.environ.get("LD_LIBRARY_PATH"),
+            "GPUSIM_STATE": folder / "cards",
+            "GPUGUARD_STATE_DIR": folder / "state",
+            "PYTHONPATH": Path(__file__).parent,
+            "PYTHONDONTWRITEBYTECODE": 1,
+        }
+
+    def environment(self, **settings):
+        """A lower-case name stands for a GPUGUARD_ variable, and None unsets one."""
+        named = {f"GPUGUARD_{k.upper()}" if k.islower() else k: value for k, value in settings.items()}
+        return {name: str(value) for name, value in (self.base | named).items() if value is not None}
+
+    def run(self, command, status=0, **settings):
+        done = subprocess.run(
+            command,
+            env=self.environment(**settings),
+            cwd=self.folder,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            errors="replace",
+            timeout=300,
+        )
+        assert status is None or done.returncode == status, done.stdout + done.stderr
+        return Result(done.returncode, done.stdout, done.stderr)
+
+    def python(self, code, **settings):
+        return self.run(script(code), **settings)

@@ -1,0 +1,27 @@
+"""Where tests/frameworks/install puts NVIDIA's libraries and the frameworks, and how to run them."""
+
+import os
+import textwrap
+
+from harness import CACHE, SIMULATOR
+
+PYTHON = CACHE / "python/bin/python"
+WHEELS = next(CACHE.glob("python/lib/python3*/site-packages/nvidia"))
+DRIVER = CACHE / "driver-595/cuda-compat"
+RUNTIME_13 = CACHE / "runtime-13.0/nvidia/cu13/lib"
+NEWEST_HEADERS = CACHE / "newest-headers/nvidia/cu13/include"
+
+# As root, the real driver would create /dev/nvidiactl and leave it behind. In a user namespace it cannot.
+UNPRIVILEGED = ["unshare", "--user"] if os.geteuid() == 0 else []
+
+
+def on_real_driver(machine, command, driver=DRIVER, **settings):
+    scratch = {"CUDA_MPS_PIPE_DIRECTORY": machine.folder, "CUDA_CACHE_DISABLE": 1}
+    return machine.run([*UNPRIVILEGED, *command], **({"LD_LIBRARY_PATH": driver} | scratch | settings))
+
+
+def framework(machine, code, preload=(), **settings):
+    """Runs Python with the frameworks at hand, on the simulator and its stand-in runtime."""
+    libraries = [machine.base["LD_PRELOAD"], *(SIMULATOR / name for name in ("libcudart.so.12", *preload))]
+    code = "from client import *\n" + textwrap.dedent(code)
+    return machine.run([PYTHON, "-c", code], LD_PRELOAD=":".join(map(str, libraries)), **settings)

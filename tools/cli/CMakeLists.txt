@@ -1,0 +1,5 @@
+add_executable(gpuguard_command main.cpp installation.cpp path.cpp run.cpp)
+target_link_libraries(gpuguard_command PRIVATE policy headers::cli11)
+target_compile_definitions(gpuguard_command PRIVATE GPUGUARD_VERSION="${PROJECT_VERSION}")
+target_link_options(gpuguard_command PRIVATE -static-libstdc++ -static-libgcc LINKER:--gc-sections)
+set_target_properties(gpuguard_command PROPERTIES OUTPUT_NAME gpuguard)

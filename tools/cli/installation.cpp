@@ -1,0 +1,20 @@
+#include "tools/cli/installation.h"
+
+namespace gpuguard::cli {
+namespace {
+
+std::filesystem::path installed(const char* name) {
+  auto path = std::filesystem::read_symlink("/proc/self/exe").parent_path().parent_path() / "lib" / name;
+  if (!exists(path)) throw std::runtime_error(path.string() + " is missing; build it with tools/build");
+  return path;
+}
+
+}  // namespace
+
+std::filesystem::path library_path() { return installed("libgpuguard.so"); }
+
+std::filesystem::path simulator_folder() {
+  return installed("gpuguard/simulator/libcuda.so.1").parent_path();
+}
+
+}  // namespace gpuguard::cli

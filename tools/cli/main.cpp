@@ -1,0 +1,55 @@
+#include <CLI/CLI.hpp>
+#include <cstdio>
+
+#include "policy/text.h"
+#include "tools/cli/commands.h"
+
+namespace {
+
+int fail(const char* message, int status) {
+  std::fprintf(stderr, "gpuguard: %s\n", gpuguard::printable(message).c_str());
+  return status;
+}
+
+int run_command(int argc, char** argv) {
+  using namespace gpuguard::cli;
+  CLI::App app("Caps a program's GPU memory, or makes it grow on demand, and explains a failed start.",
+               "gpuguard");
+  app.set_version_flag("--version", "gpuguard " GPUGUARD_VERSION);
+  app.footer("Example:\n  gpuguard run --limit 8G -- python train.py");
+  char** dashes = std::find(argv, argv + argc, std::string_view("--"));
+  const Tail tail(dashes, argv + argc);
+  add_run(app, tail);
+  add_path(app);
+  app.require_subcommand(0, 1);
+  try {
+    app.parse(static_cast<int>(dashes - argv), argv);
+  } catch (const CLI::Success& help) {
+    return app.exit(help);
+  }
+  if (!app.get_subcommands().empty()) return 0;
+  std::fputs(app.help().c_str(), stderr);
+  return kOwnError;
+}
+
+}  // namespace
+
+gpuguard::cli::Tail gpuguard::cli::command_of(const CLI::App& subcommand, const Tail& tail) {
+  Tail command = subcommand.remaining();
+  if (command.empty()) return tail.empty() ? tail : Tail(tail.begin() + 1, tail.end());
+  if (command.front().starts_with('-')) {
+    throw Failure(command.front() + " is not an option; see gpuguard " + subcommand.get_name() + " --help");
+  }
+  command.insert(command.end(), tail.begin(), tail.end());
+  return command;
+}
+
+int main(int argc, char** argv) {
+  try {
+    return run_command(argc, argv);
+  } catch (const gpuguard::cli::Failure& failure) {
+    return fail(failure.what(), failure.status);
+  } catch (const std::exception& failure) {
+    return fail(failure.what(), gpuguard::cli::kOwnError);
+  }
+}

@@ -1,0 +1,181 @@
+#include "tools/simulator/card_counts.h"
+
+#include <fcntl.h>
+#include <pthread.h>
+#include <sys/file.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+
+namespace gpusim {
+namespace {
+
+constexpr int kMostProcesses = 2048;
+
+using PerCard = std::array<Size, kMostCards>;
+
+struct Process {
+  int pid;  // 0 for a free slot
+  PerCard listed;
+  PerCard unlisted;
+};
+
+struct Shared {
+  pthread_mutex_t mutex;
+  bool is_ready;
+  int slots_in_use;
+  PerCard used;
+  PerCard peak;
+  std::array<Process, kMostProcesses> processes;
+};
+
+// A process holds a record lock on its slot's byte, which the kernel drops at its death or exec.
+struct flock slot_lock(int slot) {
+  struct flock lock {};
+  lock.l_type = F_WRLCK;
+  lock.l_start = slot;
+  lock.l_len = 1;
+  return lock;
+}
+
+class Counts {
+ public:
+  Counts() {
+    const std::string path =
+        setting("GPUSIM_STATE", ("/dev/shm/gpusim-" + std::to_string(geteuid())).c_str());
+    file_ = open(path.c_str(), O_RDWR | O_CREAT | O_CLOEXEC | O_NOFOLLOW, 0600);
+    struct stat status {};
+    const bool is_usable =
+        flock(file_, LOCK_EX) == 0 && fstat(file_, &status) == 0 && status.st_uid == geteuid() &&
+        (status.st_size == sizeof(Shared) || (status.st_size == 0 && ftruncate(file_, sizeof(Shared)) == 0));
+    void* mapped =
+        is_usable ? mmap(nullptr, sizeof(Shared), PROT_READ | PROT_WRITE, MAP_SHARED, file_, 0) : MAP_FAILED;
+    if (mapped == MAP_FAILED)
+      fatal("cannot keep the cards' state in " + path + "; set GPUSIM_STATE to a new file");
+    shared_ = static_cast<Shared*>(mapped);
+    if (!shared_->is_ready) make_mutex();
+    flock(file_, LOCK_UN);
+    pthread_atfork(nullptr, nullptr, [] { own_slot = -1; });
+  }
+
+  void lock() {
+    if (pthread_mutex_lock(&shared_->mutex) != EOWNERDEAD) return;
+    pthread_mutex_consistent(&shared_->mutex);
+    sweep();
+  }
+  void unlock() { pthread_mutex_unlock(&shared_->mutex); }
+
+  Shared* operator->() { return shared_; }
+
+  // Frees what dead processes held, and adds up the rest afresh.
+  void sweep() {
+    shared_->used = {};
+    for (int slot = 0; slot < shared_->slots_in_use; ++slot) {
+      Process& process = shared_->processes[slot];
+      struct flock probe = slot_lock(slot);
+      if (process.pid == 0) continue;
+      if (slot != own_slot && fcntl(file_, F_GETLK, &probe) == 0 && probe.l_type == F_UNLCK) process = {};
+      for (int card = 0; card < kMostCards; ++card)
+        shared_->used[card] += process.listed[card] + process.unlisted[card];
+    }
+  }
+
+  Size& own_count(int card, Use use) {
+    if (own_slot < 0) join();
+    Process& own = shared_->processes[own_slot];
+    return use == Use::listed ? own.listed[card] : own.unlisted[card];
+  }
+
+ private:
+  void make_mutex() {
+    pthread_mutexattr_t attributes;
+    pthread_mutexattr_init(&attributes);
+    pthread_mutexattr_setpshared(&attributes, PTHREAD_PROCESS_SHARED);
+    pthread_mutexattr_setrobust(&attributes, PTHREAD_MUTEX_ROBUST);
+    pthread_mutex_init(&shared_->mutex, &attributes);
+    shared_->is_ready = true;
+  }
+
+  void join() {
+    sweep();
+    for (int slot = 0; slot < kMostProcesses; ++slot) {
+      struct flock lock = slot_lock(slot);
+      if (shared_->processes[slot].pid != 0 || fcntl(file_, F_SETLK, &lock) != 0) continue;
+      shared_->slots_in_use = std::max(shared_->slots_in_use, slot + 1);
+      shared_->processes[slot] = {getpid(), {}, {}};
+      own_slot = slot;
+      return;
+    }
+    fatal("too many processes use the simulated cards");
+  }
+
+  static inline int own_slot = -1;
+  int file_;
+  Shared* shared_;
+};
+
+// Locks the counts for as long as it lives.
+class Locked {
+ public:
+  Locked() { counts.lock(); }
+  Locked(const Locked&) = delete;
+  Locked& operator=(const Locked&) = delete;
+  ~Locked() { counts.unlock(); }
+
+  Counts& counts = instance();
+
+ private:
+  static Counts& instance() {
+    static auto* counts = new Counts;
+    return *counts;
+  }
+};
+
+}  // namespace
+
+bool take_from_card(int card, Size size, Use use) {
+  const Locked locked;
+  Counts& counts = locked.counts;
+  Size& own = counts.own_count(card, use);
+  const Size total = machine().cards[card];
+  if (size > total) return false;
+  if (counts->used[card] + size > std::min(total, counts->peak[card])) counts.sweep();
+  if (counts->used[card] + size > total) return false;
+  own += size;
+  counts->used[card] += size;
+  counts->peak[card] = std::max(counts->peak[card], counts->used[card]);
+  return true;
+}
+
+void return_to_card(int card, Size size, Use use) {
+  const Locked locked;
+  locked.counts.own_count(card, use) -= size;
+  locked.counts->used[card] -= size;
+}
+
+std::vector<Holder> holders_of(int card) {
+  const Locked locked;
+  locked.counts.sweep();
+  std::vector<Holder> holders;
+  for (int slot = 0; slot < locked.counts->slots_in_use; ++slot) {
+    const Process& process = locked.counts->processes[slot];
+    if (process.listed[card] != 0) holders.push_back({process.pid, process.listed[card]});
+  }
+  return holders;
+}
+
+}  // namespace gpusim
+
+gpusim::Size gpusim_used(int card) {
+  const gpusim::Locked locked;
+  locked.counts.sweep();
+  return locked.counts->used[card];
+}
+
+gpusim::Size gpusim_peak(int card) {
+  const gpusim::Locked locked;
+  return locked.counts->peak[card];
+}

@@ -1,0 +1,205 @@
+// Plain, pitched, managed and pinned memory. Only pinned memory has contents.
+#include <sys/mman.h>
+
+#include <algorithm>
+
+#include "tools/simulator/driver/state.h"
+
+namespace gpusim {
+namespace {
+
+constexpr Size kPitchAlignment = 512;
+
+Heap& heap_of(CUcontext context, Kind kind) {
+  FreeRanges& addresses = kind == Kind::narrow ? state().narrow_addresses : state().addresses;
+  return context->heaps.try_emplace(kind, addresses).first->second;
+}
+
+// The card that pays for these blocks when they are made, or -1.
+int payer(CUcontext context, Kind kind) {
+  if (kind == Kind::pinned && !machine().has("integrated")) return -1;
+  return kind == Kind::managed && machine().can_page() ? -1 : card_of(context);
+}
+
+Use use_of(Kind kind) { return kind == Kind::managed || kind == Kind::pinned ? Use::unlisted : Use::listed; }
+
+void* as_pointer(Address address) { return reinterpret_cast<void*>(address); }  // NOLINT(*int-to-ptr)
+
+void touch(Address address, Size size) {
+  auto blocks = state().managed_blocks.upper_bound(address);
+  if (blocks == state().managed_blocks.begin() || !machine().can_page()) return;
+  const Span span = (--blocks)->second;
+  for (Address page = address / kBlock * kBlock; page < std::min(address + size, span.start + span.size);
+       page += kBlock) {
+    // On a full card, some other page is evicted instead.
+    if (!state().touched_pages.contains(page) &&
+        take_from_card(card_of(current_context()), kBlock, Use::unlisted)) {
+      state().touched_pages.insert(page);
+    }
+  }
+}
+
+CUresult allocate_into(const char* symbol, auto* address, Kind kind, Size size) {
+  return call(symbol, [&] {
+    require(address != nullptr && size != 0);
+    unsafe_call();
+    if constexpr (std::is_same_v<decltype(address), void**>) {
+      *address = as_pointer(allocate(kind, size));
+    } else {
+      store(address, allocate(kind, size));
+    }
+  });
+}
+
+CUresult allocate_pitched(const char* symbol, auto* address, auto* pitch, Kind kind, Size width,
+                          Size height) {
+  Size size = 0;
+  if (pitch == nullptr) return CUDA_ERROR_INVALID_VALUE;
+  if (__builtin_mul_overflow(round_up(width, kPitchAlignment), height, &size))
+    return CUDA_ERROR_OUT_OF_MEMORY;
+  store(pitch, round_up(width, kPitchAlignment));
+  return allocate_into(symbol, address, kind, size);
+}
+
+CUresult free_any(const char* symbol, Address address) {
+  return call(symbol, [&] {
+    unsafe_call();
+    if (address != 0 && !free_pooled(address, nullptr) && !free_graph_allocation(address))
+      free_allocation(address);
+  });
+}
+
+CUresult read_figures(const char* symbol, auto* free, auto* total) {
+  return call(symbol, [&] {
+    constexpr Size kMost = std::numeric_limits<std::remove_pointer_t<decltype(free)>>::max();
+    const int card = card_of(current_context());
+    unsafe_call();
+    if (free != nullptr) store(free, std::min(machine().cards[card] - gpusim_used(card), kMost));
+    if (total != nullptr) store(total, std::min(machine().cards[card], kMost));
+  });
+}
+
+}  // namespace
+
+Address allocate(Kind kind, Size size) {
+  CUcontext context = current_context();
+  Heap& heap = heap_of(context, kind);
+  Span fresh;
+  const auto address = heap.take(size, fresh);
+  require(address.has_value(), CUDA_ERROR_OUT_OF_MEMORY);
+  if (fresh.size != 0) {
+    const int card = payer(context, kind);
+    if (card >= 0 && !take_from_card(card, fresh.size, use_of(kind))) {
+      heap.give(*address, size);
+      require(false, CUDA_ERROR_OUT_OF_MEMORY);
+    }
+    if (kind == Kind::managed) state().managed_blocks[fresh.start] = fresh;
+    if (kind == Kind::pinned &&
+        mmap(as_pointer(fresh.start), fresh.size, PROT_READ | PROT_WRITE,
+             MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0) != as_pointer(fresh.start)) {
+      fatal("the addresses for pinned memory are taken");
+    }
+  }
+  state().allocations[*address] = {context, kind, size};
+  return *address;
+}
+
+void free_allocation(Address address) {
+  const auto entry = state().allocations.extract(address);
+  require(!entry.empty());
+  const auto [context, kind, size] = entry.mapped();
+  const Span empty = heap_of(context, kind).give(address, size);
+  if (empty.size == 0) return;
+  give(payer(context, kind), empty.size, use_of(kind));
+  if (kind == Kind::pinned) munmap(as_pointer(empty.start), empty.size);
+  if (kind != Kind::managed) return;
+  state().managed_blocks.erase(empty.start);
+  auto& touched = state().touched_pages;
+  const auto first = touched.lower_bound(empty.start);
+  const auto last = touched.lower_bound(empty.start + empty.size);
+  give(card_of(context), static_cast<Size>(std::distance(first, last)) * kBlock, Use::unlisted);
+  touched.erase(first, last);
+}
+
+}  // namespace gpusim
+
+using namespace gpusim;
+
+extern "C" {
+
+CUresult cuMemAlloc(CUdeviceptr_v1* address, unsigned size) {
+  return allocate_into(__func__, address, Kind::narrow, size);
+}
+CUresult cuMemAlloc_v2(CUdeviceptr* address, std::size_t size) {
+  return allocate_into(__func__, address, Kind::linear, size);
+}
+
+CUresult cuMemAllocPitch(CUdeviceptr_v1* address, unsigned* pitch, unsigned width, unsigned height,
+                         unsigned /*element*/) {
+  return allocate_pitched(__func__, address, pitch, Kind::narrow, width, height);
+}
+CUresult cuMemAllocPitch_v2(CUdeviceptr* address, std::size_t* pitch, std::size_t width, std::size_t height,
+                            unsigned /*element*/) {
+  return allocate_pitched(__func__, address, pitch, Kind::linear, width, height);
+}
+
+CUresult cuMemAllocManaged(CUdeviceptr* address, std::size_t size, unsigned /*flags*/) {
+  return allocate_into(__func__, address, Kind::managed, size);
+}
+
+CUresult cuMemAllocHost(void** pointer, unsigned size) {
+  return allocate_into(__func__, pointer, Kind::pinned, size);
+}
+CUresult cuMemAllocHost_v2(void** pointer, std::size_t size) {
+  return allocate_into(__func__, pointer, Kind::pinned, size);
+}
+CUresult cuMemHostAlloc(void** pointer, std::size_t size, unsigned /*flags*/) {
+  return allocate_into(__func__, pointer, Kind::pinned, size);
+}
+
+CUresult cuMemFree(CUdeviceptr_v1 address) { return free_any(__func__, address); }
+CUresult cuMemFree_v2(CUdeviceptr address) { return free_any(__func__, address); }
+CUresult cuMemFreeHost(void* pointer) { return free_any(__func__, reinterpret_cast<Address>(pointer)); }
+
+CUresult cuMemGetInfo(unsigned* free, unsigned* total) { return read_figures(__func__, free, total); }
+CUresult cuMemGetInfo_v2(std::size_t* free, std::size_t* total) {
+  return read_figures(__func__, free, total);
+}
+
+CUresult cuMemsetD8_v2(CUdeviceptr address, unsigned char /*value*/, std::size_t size) {
+  return call(__func__, [&] { touch(address, size); });
+}
+CUresult cuMemcpyHtoD_v2(CUdeviceptr address, const void* /*source*/, std::size_t size) {
+  return call(__func__, [&] { touch(address, size); });
+}
+
+CUresult cuMemGetAddressRange_v2(CUdeviceptr* start, std::size_t* size, CUdeviceptr address) {
+  return call(__func__, [&] {
+    const auto found = state().allocations.find(address);
+    require(found != state().allocations.end(), CUDA_ERROR_NOT_FOUND);
+    if (start != nullptr) *start = address;
+    if (size != nullptr) *size = found->second.size;
+  });
+}
+
+CUresult cuIpcGetMemHandle(CUipcMemHandle* handle, CUdeviceptr address) {
+  return call(__func__, [&] {
+    const auto found = state().allocations.find(address);
+    require(found != state().allocations.end() && found->second.kind == Kind::linear);
+    store(handle, CUipcMemHandle{});
+  });
+}
+
+CUresult cuPointerGetAttribute(void* value, CUpointer_attribute attribute, CUdeviceptr address) {
+  return call(__func__, [&] {
+    const auto found = state().allocations.find(address);
+    const bool is_known = found != state().allocations.end();
+    if (attribute == CU_POINTER_ATTRIBUTE_IS_MANAGED) {
+      return store(static_cast<unsigned*>(value), is_known && found->second.kind == Kind::managed);
+    }
+    require(attribute == CU_POINTER_ATTRIBUTE_CONTEXT, CUDA_ERROR_NOT_SUPPORTED);
+    store(static_cast<CUcontext*>(value), is_known ? found->second.context : current_context());
+  });
+}
+
+}  // extern "C"

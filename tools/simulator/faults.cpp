@@ -1,0 +1,66 @@
+#include "tools/simulator/faults.h"
+
+#include <cstdio>
+#include <map>
+#include <mutex>
+
+#include "tools/simulator/machine.h"
+
+namespace gpusim {
+namespace {
+
+struct Fault {
+  int code = 0;
+  int nth = 0;
+  int calls = 0;
+};
+
+struct Faults {
+  Faults() { set(setting("GPUSIM_FAIL", "")); }
+
+  void set(const std::string& list) {
+    by_name.clear();
+    for (const std::string& entry : split_list(list)) {
+      const auto equals = entry.find('=');
+      const auto at = entry.find('@');
+      by_name[entry.substr(0, equals)] = {
+          static_cast<int>(parse_size(entry.substr(equals + 1, at - equals - 1))),
+          at == std::string::npos ? 0 : static_cast<int>(parse_size(entry.substr(at + 1)))};
+    }
+    may_have_faults = !by_name.empty();
+  }
+
+  std::mutex mutex;
+  std::map<std::string, Fault, std::less<>> by_name;
+};
+
+Faults& faults() {
+  static auto* instance = new Faults;
+  return *instance;
+}
+
+}  // namespace
+
+std::atomic<bool> may_have_faults = true;
+
+int look_up_fault(const char* symbol) {
+  const std::string_view name = symbol;
+  const std::lock_guard lock(faults().mutex);
+  const auto found = faults().by_name.find(name.substr(0, name.find('_')));
+  if (found == faults().by_name.end()) return 0;
+  Fault& fault = found->second;
+  return ++fault.calls == fault.nth || fault.nth == 0 ? fault.code : 0;
+}
+
+int stub_result(const char* symbol, int code) {
+  if (const int fault = injected_fault(symbol)) return fault;
+  if (code != 0 && !setting("GPUSIM_VERBOSE", "").empty()) std::fprintf(stderr, "gpusim: no %s\n", symbol);
+  return code;
+}
+
+}  // namespace gpusim
+
+void gpusim_fail(const char* faults) {
+  const std::lock_guard lock(gpusim::faults().mutex);
+  gpusim::faults().set(faults);
+}
