@@ -1,7 +1,8 @@
 import pytest
 from harness import FIXTURES
 
-SHOW = "print(*(os.environ.get(name) for name in ('TF_FORCE_GPU_ALLOW_GROWTH', 'XLA_PYTHON_CLIENT_PREALLOCATE')))"
+SWITCHES = "TF_FORCE_GPU_ALLOW_GROWTH", "XLA_PYTHON_CLIENT_PREALLOCATE"
+SHOW = f"print(*map(os.environ.get, {SWITCHES}))"
 
 
 @pytest.mark.parametrize("growth", ["on", "1", "paged", " Yes\r"])
@@ -18,10 +19,7 @@ def test_only_the_two_switches_are_added_even_in_bash(machine):
     def names(**settings):
         return set(machine.run(["bash", "-c", "compgen -e"], **settings).words)
 
-    assert names(growth="on") - names(growth="off") == {
-        "TF_FORCE_GPU_ALLOW_GROWTH",
-        "XLA_PYTHON_CLIENT_PREALLOCATE",
-    }
+    assert names(growth="on") - names(growth="off") == set(SWITCHES)
 
 
 def test_the_users_own_choice_stands_and_info_says_what_applied(machine):

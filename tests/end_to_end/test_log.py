@@ -135,7 +135,8 @@ def test_logging_never_touches_descriptors_that_the_program_has_reused(machine):
         files = [os.open(f'data{i}', os.O_RDWR | os.O_CREAT) for i in range(8)]
         worker = threading.Thread(target=cuda().cuInit, args=[8])
         worker.start(), worker.join()
-        print({os.fstat(file).st_size for file in files}, {os.readlink(f'/proc/self/fd/{f}')[-5:-1] for f in files})
+        print({os.fstat(file).st_size for file in files}, end=' ')
+        print({os.readlink(f'/proc/self/fd/{f}')[-5:-1] for f in files})
     """
     result = machine.python(code)
     assert (result.out, result.err.count("from:")) == ("{0} {'data'}\n", 2)
@@ -156,7 +157,8 @@ def test_a_bad_value_stops_cuda_and_says_why(machine):
 def test_a_bad_value_leaves_nothing_to_a_program_that_gets_past_cuinit(machine):
     code = """
         context = c_void_p()
-        unguarded('cuInit')(0), cuda().cuDevicePrimaryCtxRetain(byref(context), 0), cuda().cuCtxSetCurrent(context)
+        unguarded('cuInit')(0)
+        cuda().cuDevicePrimaryCtxRetain(byref(context), 0), cuda().cuCtxSetCurrent(context)
         print(allocate(1))
     """
     assert machine.python(code, limit="8X").words == ["2"]

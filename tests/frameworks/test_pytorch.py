@@ -11,7 +11,11 @@ ALLOCATORS = {
 
 @pytest.mark.parametrize("allocator", ALLOCATORS)
 def test_the_example_meets_its_cap_and_recovers(machine, allocator):
-    code = f"import runpy; runpy.run_path('{ROOT}/examples/train.py', run_name='__main__'); print(card_count('peak'))"
+    code = f"""
+        import runpy
+        runpy.run_path('{ROOT}/examples/train.py', run_name='__main__')
+        print(card_count('peak'))
+    """
     result = framework(
         machine,
         code,
