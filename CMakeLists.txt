@@ -28,6 +28,7 @@ include_directories(${PROJECT_SOURCE_DIR})
 include(cmake/dependencies.cmake)
 
 add_subdirectory(policy)
+add_subdirectory(diagnosis)
 add_subdirectory(shim)
 add_subdirectory(tools/cli)
 add_subdirectory(tools/simulator)

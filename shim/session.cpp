@@ -8,6 +8,7 @@
 #include <cerrno>
 
 #include "shim/books/cards.h"
+#include "shim/explain/history.h"
 #include "shim/growth.h"
 
 namespace gpuguard {
@@ -27,11 +28,13 @@ void prime_unwinder() {
 // The parent's locks may be held and its device memory is not the child's, so the child starts afresh.
 void after_fork_in_child() {
   the_session.abandon();
+  the_history.abandon();
   ++context_generation;
 }
 
 [[gnu::constructor]] void at_load() {
   const int saved_errno = errno;
+  next_loader();
   pthread_atfork(nullptr, nullptr, after_fork_in_child);
   set_growth_switches_at_load();
   errno = saved_errno;

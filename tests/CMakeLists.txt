@@ -9,7 +9,7 @@ add_compile_options(-Wno-dangling-else)
 
 file(GLOB unit_sources CONFIGURE_DEPENDS unit/*.cpp)
 add_executable(unit_tests ${unit_sources})
-target_link_libraries(unit_tests PRIVATE policy GTest::gmock_main)
+target_link_libraries(unit_tests PRIVATE diagnosis GTest::gmock_main)
 gtest_discover_tests(unit_tests DISCOVERY_MODE PRE_TEST PROPERTIES LABELS unit)
 
 # These run on a real GPU too, so they carry no path to the simulator and need no C++ library.
@@ -22,7 +22,7 @@ add_dependencies(driver_tests simulator)
 set(driver_launcher env LD_LIBRARY_PATH=${simulator_folder})
 if(GPUGUARD_SANITIZE)
   # A sanitizer's runtime must be the first preload, so the hooks are linked in instead.
-  target_link_libraries(driver_tests PRIVATE $<TARGET_OBJECTS:shim_core> policy)
+  target_link_libraries(driver_tests PRIVATE $<TARGET_OBJECTS:shim_core> diagnosis)
   target_link_options(driver_tests PRIVATE LINKER:--no-as-needed LINKER:--export-dynamic)
 else()
   target_link_options(driver_tests PRIVATE -static-libstdc++ -static-libgcc)

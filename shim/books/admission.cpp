@@ -4,6 +4,7 @@
 #include <fmt/ranges.h>
 
 #include "shim/loader/hook.h"
+#include "shim/log/calls.h"
 
 namespace gpuguard {
 namespace {
@@ -41,6 +42,7 @@ Event refusal(Card& card, const char* call, Bytes requested) {
 }  // namespace
 
 CUresult refuse(Card& card, Bytes requested) {
+  InnerFailures::note_refusal(card.budget.limit());
   const char* call = active_hook(Api::driver)->base;
   session().log.write_folded(LogLevel::warn, fmt::format("{} was refused on GPU {}", call, card.ordinal()),
                              requested, [&] { return refusal(card, call, requested); });

@@ -23,27 +23,6 @@ bool answered(CUresult code) {
   return code == CUDA_SUCCESS;
 }
 
-std::string uuid_of(CUdevice device) {
-  CUuuid uuid{};
-  // Only the second form tells MIG instances apart. Drivers before 9.2 have neither.
-  if (driver().cuDeviceGetUuid_v2(&uuid, device) != CUDA_SUCCESS &&
-      driver().cuDeviceGetUuid(&uuid, device) != CUDA_SUCCESS) {
-    return "";
-  }
-  std::string text = "GPU";
-  for (int i = 0; i < 16; ++i) {
-    const bool starts_group = i == 0 || (i >= 4 && i <= 10 && i % 2 == 0);
-    text += fmt::format("{}{:02x}", starts_group ? "-" : "", static_cast<unsigned char>(uuid.bytes[i]));
-  }
-  return text;
-}
-
-Bytes attribute_of(CUdevice device, CUdevice_attribute attribute) {
-  int value = 0;
-  return driver().cuDeviceGetAttribute(&value, attribute, device) == CUDA_SUCCESS ? static_cast<Bytes>(value)
-                                                                                  : 0;
-}
-
 Card* known_card(CUdevice ordinal) {
   Card* card = books().cards.load(std::memory_order_acquire);
   while (card != nullptr && card->ordinal() != ordinal) card = card->next;
@@ -88,6 +67,27 @@ void report_policy(const Card& card) {
 }
 
 }  // namespace
+
+std::string uuid_of(CUdevice device) {
+  CUuuid uuid{};
+  // Only the second form tells MIG instances apart. Drivers before 9.2 have neither.
+  if (driver().cuDeviceGetUuid_v2(&uuid, device) != CUDA_SUCCESS &&
+      driver().cuDeviceGetUuid(&uuid, device) != CUDA_SUCCESS) {
+    return "";
+  }
+  std::string text = "GPU";
+  for (int i = 0; i < 16; ++i) {
+    const bool starts_group = i == 0 || (i >= 4 && i <= 10 && i % 2 == 0);
+    text += fmt::format("{}{:02x}", starts_group ? "-" : "", static_cast<unsigned char>(uuid.bytes[i]));
+  }
+  return text;
+}
+
+Bytes attribute_of(CUdevice device, CUdevice_attribute attribute) {
+  int value = 0;
+  return driver().cuDeviceGetAttribute(&value, attribute, device) == CUDA_SUCCESS ? static_cast<Bytes>(value)
+                                                                                  : 0;
+}
 
 Card* card_at(CUdevice ordinal) {
   Card* card = known_card(ordinal);

@@ -7,6 +7,10 @@ namespace gpuguard {
 
 inline const Driver& driver() { return books().driver.get(); }
 
+// "" and 0 if the driver does not say.
+std::string uuid_of(CUdevice device);
+Bytes attribute_of(CUdevice device, CUdevice_attribute attribute);
+
 // Null if the driver knows no such device. Throws OwnCallFailed.
 Card* card_at(CUdevice ordinal);
 

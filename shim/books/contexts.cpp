@@ -8,6 +8,7 @@
 #include "shim/books/meter.h"
 #include "shim/books/streams.h"
 #include "shim/books/virtual_memory.h"
+#include "shim/explain/explain.h"
 
 namespace gpuguard {
 namespace {
@@ -17,12 +18,14 @@ void warn_if_limit_is_too_small(Card& card) {
   const Bytes implicit = card.budget.held(Kind::implicit);
   locked.unlock();
   if (implicit < card.view.limit) return;
-  session().log.say_once(
-      LogLevel::warn, "limit-too-small", label(card),
-      fmt::format(
-          "the limit of {} on {} is too small for a CUDA context, which takes {}; every allocation will be "
-          "refused, so raise GPUGUARD_LIMIT",
-          format_bytes(card.view.limit), label(card), format_bytes(implicit)));
+  session().log.write_folded(LogLevel::warn, label(card) + " had too small a limit for a context", 0, [&] {
+    Event event{LogLevel::warn, "problem", "every allocation on " + label(card) + " will be refused"};
+    add_finding(event, {"limit-too-small", true,
+                        fmt::format("the limit of {} is too small for a CUDA context, which takes {}",
+                                    format_bytes(card.view.limit), format_bytes(implicit)),
+                        "raise GPUGUARD_LIMIT"});
+    return event;
+  });
 }
 
 void refund(Context& context) {

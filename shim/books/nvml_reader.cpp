@@ -54,11 +54,8 @@ std::optional<std::vector<ProcessUse>> NvmlReader::processes(const std::string& 
 std::optional<Bytes> NvmlReader::free_memory(const std::string& uuid) const {
   nvmlDevice_t found = device(uuid);
   nvmlMemory_t memory{};
-  // Not through our own hook, should NVML forward this call to another copy of itself.
-  static constexpr Hook kOwnCall{"", "", 0, Flavour::no_stream, Role::memory, Api::nvml, ""};
-  const Hook* outer = std::exchange(active_hook(Api::nvml), &kOwnCall);
+  const OwnCalls own(Api::nvml);
   const bool is_read = found != nullptr && calls().nvmlDeviceGetMemoryInfo(found, &memory) == NVML_SUCCESS;
-  active_hook(Api::nvml) = outer;
   return is_read ? std::optional<Bytes>(memory.free) : std::nullopt;
 }
 

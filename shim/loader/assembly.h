@@ -15,12 +15,14 @@
 #define GPUGUARD_EXPORT_JUMP(name, target) \
   GPUGUARD_ASM_FUNCTION(name, "endbr64\n jmp *" #target "(%rip)\n")
 
-// Exports `name`, which calls `router` with its two arguments and jumps to the function that it returns.
+// Exports `name`, which calls `router` with its two arguments and its return address, and
+// jumps to the function that it returns.
 #define GPUGUARD_EXPORT_ROUTED(name, router) \
   GPUGUARD_ASM_FUNCTION(name,                \
     "endbr64\n"                              \
     "sub $24, %rsp\n .cfi_adjust_cfa_offset 24\n" \
     "mov %rdi, (%rsp)\n mov %rsi, 8(%rsp)\n" \
+    "mov 24(%rsp), %rdx\n"                   \
     "call " #router "\n"                     \
     "mov (%rsp), %rdi\n mov 8(%rsp), %rsi\n" \
     "add $24, %rsp\n .cfi_adjust_cfa_offset -24\n" \
@@ -39,6 +41,7 @@
     "hint 34\n"                              \
     "stp x29, x30, [sp, -32]!\n .cfi_def_cfa_offset 32\n .cfi_offset 29, -32\n .cfi_offset 30, -24\n" \
     "stp x0, x1, [sp, 16]\n"                 \
+    "mov x2, x30\n"                          \
     "bl " #router "\n"                       \
     "mov x16, x0\n"                          \
     "ldp x0, x1, [sp, 16]\n"                 \

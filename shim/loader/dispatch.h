@@ -8,6 +8,7 @@
 #include <exception>
 
 #include "shim/books/driver.h"
+#include "shim/explain/observers.h"
 #include "shim/loader/hook.h"
 #include "shim/log/calls.h"
 #include "shim/session.h"
@@ -37,8 +38,12 @@ Result handle_and_log(Result (*real)(Args...), Args... args) {
   Session& current = session();
   std::conditional_t<is_above_driver(hook.api), InnerFailures, std::tuple<>> inner_failures;
   const Result result = current.has_policy ? Row::handle(real, args...) : real(args...);
-  if (result != 0 || current.log.shows(LogLevel::debug)) [[unlikely]] {
-    log_call(hook, reinterpret_cast<const void*>(real), result, {Argument(args)...});
+  const auto* function = reinterpret_cast<const void*>(real);
+  observe(typename Row::Base{}, function, result, args...);
+  constexpr bool kIsAlwaysNoted = hook.role == Role::startup || hook.role == Role::code;
+  const bool has_failed = hook.role != Role::query && result != 0;
+  if (kIsAlwaysNoted || has_failed || current.log.shows(LogLevel::debug)) {
+    log_call(hook, function, static_cast<int>(result), {Argument(args)...});
   }
   (void)inner_failures;
   return result;
@@ -54,7 +59,9 @@ template <class Row, class Result, class... Args>
   const HookScope scope(hook);
   try {
     if constexpr (hook.role == Role::resolver) {
-      return Row::handle(real, args...);
+      const Result result = Row::handle(real, args...);
+      observe(typename Row::Base{}, real_address, result, args...);
+      return result;
     } else {
       return handle_and_log<Row>(real, args...);
     }

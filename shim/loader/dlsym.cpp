@@ -36,6 +36,7 @@ void* look_up_hooked_name(void* handle, const char* name) {
 }  // namespace
 
 extern "C" [[gnu::used]] Dlsym gpuguard_route_dlsym(void* handle, const char* name) {
+  next_loader();  // Now, and not between this call and the dlerror that follows it.
   const bool may_be_ours =
       name != nullptr && ((name[0] == 'c' && name[1] == 'u') || (name[0] == 'n' && name[1] == 'v'));
   // Whoever asks for RTLD_NEXT is another link in the chain, and its calls pass through us once already.

@@ -8,12 +8,15 @@
 
 namespace gpuguard {
 
-enum class Api : std::uint8_t { driver, nvml, cudnn, cublas };
-inline constexpr std::size_t kApiCount = 4;
+enum class Api : std::uint8_t { driver, nvml, cudnn, cublas, cublas_lt, cusolver, cusparse };
+inline constexpr std::size_t kApiCount = 7;
 
 constexpr Api api_of(std::string_view symbol) {
   if (symbol.starts_with("nvml")) return Api::nvml;
   if (symbol.starts_with("cudnn")) return Api::cudnn;
+  if (symbol.starts_with("cusolver")) return Api::cusolver;
+  if (symbol.starts_with("cusparse")) return Api::cusparse;
+  if (symbol.starts_with("cublasLt")) return Api::cublas_lt;
   return symbol.starts_with("cublas") ? Api::cublas : Api::driver;
 }
 
@@ -25,6 +28,8 @@ enum class Flavour : std::uint8_t { no_stream, legacy, per_thread };
 enum class Role : std::uint8_t {
   startup,   // A failure is logged.
   memory,    // A failure is the program's business, unless it causes a start-up call to fail.
+  code,      // Likewise, except where the code does not suit the card or the driver.
+  query,     // Only observed. Its result need not be a status.
   resolver,  // Runs with no policy too, and does not start the session.
 };
 
@@ -43,6 +48,23 @@ using ActiveHooks = std::array<const Hook*, kApiCount>;
 [[gnu::tls_model("initial-exec")]] inline constinit thread_local ActiveHooks active_hooks{};
 
 inline const Hook*& active_hook(Api api) { return active_hooks[static_cast<std::size_t>(api)]; }
+
+// Keeps our own calls out of our hooks, should the library forward them to another copy of itself.
+class OwnCalls {
+ public:
+  explicit OwnCalls(Api api) : active_(active_hook(api)), outer_(active_) {
+    if (outer_ == nullptr) active_ = &kOwnCall;
+  }
+  OwnCalls(const OwnCalls&) = delete;
+  OwnCalls& operator=(const OwnCalls&) = delete;
+  ~OwnCalls() { active_ = outer_; }
+
+ private:
+  static constexpr Hook kOwnCall{"", "", 0, Flavour::no_stream, Role::memory, Api::driver, ""};
+
+  const Hook*& active_;
+  const Hook* outer_;
+};
 
 const Hook* hook_for_symbol(std::string_view symbol);
 

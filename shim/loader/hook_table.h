@@ -17,9 +17,20 @@ inline constexpr int kNewestKnownCuda = 13050;
   HOOK(cuGetProcAddress,               _v2, 12000, resolver, get_proc_address,   "symbol pfn cudaVersion flags status") \
   \
   HOOK(cuInit,                            ,  2000, startup,  init,               "flags") \
+  HOOK(cuDriverGetVersion,                ,  2020, startup,  forward,            "version") \
   HOOK(cuDeviceGet,                       ,  2000, startup,  forward,            "device ordinal") \
   TYPED_HOOK(cudnnCreate,                 ,     0, startup,  forward,            "handle", int(void**)) \
+  TYPED_HOOK(cudnnDestroy,                ,     0, query,    forward,            "handle", int(void*)) \
+  TYPED_HOOK(cudnnGetProperty,            ,     0, query,    forward,            "type value", int(int, int*)) \
+  TYPED_HOOK(cudnnGetVersion,             ,     0, query,    forward,            "", std::size_t()) \
   TYPED_HOOK(cublasCreate,             _v2,     0, startup,  forward,            "handle", int(void**)) \
+  TYPED_HOOK(cublasLtCreate,              ,     0, startup,  forward,            "handle", int(void**)) \
+  TYPED_HOOK(cusolverDnCreate,            ,     0, startup,  forward,            "handle", int(void**)) \
+  TYPED_HOOK(cusolverSpCreate,            ,     0, startup,  forward,            "handle", int(void**)) \
+  TYPED_HOOK(cusparseCreate,              ,     0, startup,  forward,            "handle", int(void**)) \
+  HOOK(nvmlInit,                          ,     0, startup,  forward,            "") \
+  HOOK(nvmlInit,                       _v2,     0, startup,  forward,            "") \
+  HOOK(nvmlInitWithFlags,                 ,     0, startup,  forward,            "flags") \
   \
   HOOK(cuCtxCreate,                       ,  2000, startup,  create_context<1>,  "pctx flags dev") \
   HOOK(cuCtxCreate,                    _v2,  3020, startup,  create_context<1>,  "pctx flags dev") \
@@ -42,13 +53,14 @@ inline constexpr int kNewestKnownCuda = 13050;
   HOOK(cuGreenCtxDestroy,                 , 12040, memory,   release_primary,    "hCtx") \
   \
   HOOK(cuCtxSetLimit,                     ,  3010, memory,   set_context_limit,  "limit value") \
-  HOOK(cuModuleLoad,                      ,  2000, memory,   load_code,          "module fname") \
-  HOOK(cuModuleLoadData,                  ,  2000, memory,   load_code,          "module image") \
-  HOOK(cuModuleLoadDataEx,                ,  2010, memory,   load_code,          "module image numOptions options values") \
-  HOOK(cuModuleLoadFatBinary,             ,  2000, memory,   load_code,          "module fatCubin") \
+  HOOK(cuModuleLoad,                      ,  2000, code,     load_code,          "module fname") \
+  HOOK(cuModuleLoadData,                  ,  2000, code,     load_code,          "module image") \
+  HOOK(cuModuleLoadDataEx,                ,  2010, code,     load_code,          "module image numOptions options values") \
+  HOOK(cuModuleLoadFatBinary,             ,  2000, code,     load_code,          "module fatCubin") \
   HOOK(cuModuleUnload,                    ,  2000, memory,   unload_code,        "module") \
-  HOOK(cuLibraryLoadData,                 , 12000, memory,   load_code,          "library code jitOptions jitValues numJitOptions options values numOptions") \
-  HOOK(cuLibraryLoadFromFile,             , 12000, memory,   load_code,          "library fileName jitOptions jitValues numJitOptions options values numOptions") \
+  HOOK(cuLibraryLoadData,                 , 12000, code,     load_code,          "library code jitOptions jitValues numJitOptions options values numOptions") \
+  HOOK(cuLibraryLoadFromFile,             , 12000, code,     load_code,          "library fileName jitOptions jitValues numJitOptions options values numOptions") \
+  HOOK(cuLibraryGetModule,                , 12000, code,     load_code,          "module library") \
   HOOK(cuLibraryUnload,                   , 12000, memory,   unload_code,        "library") \
   \
   HOOK(cuMemGetInfo,                      ,  2000, memory,   get_memory_info,    "free total") \

@@ -42,14 +42,33 @@ constexpr std::array<Hook, kRowCount> kHooks {{
 #undef ROW
 }};
 
+// Each caller may be linked to its own cuDNN or cuBLAS.
+struct LinkedCaller {
+  std::atomic<void*> real;
+  std::atomic<const void*> caller;
+};
+
 struct Targets {
   std::atomic<void*> linked;
+  std::array<LinkedCaller, 12> callers;
   std::array<std::atomic<void*>, kSlots> wrapped;
 };
 constinit std::array<Targets, kRowCount> targets{};
 
+void remember_linked(std::size_t row, const void* caller, void* real) {
+  Library::holding(real).pin();
+  if (!is_above_driver(kHooks[row].api)) return targets[row].linked.store(real, std::memory_order_release);
+  for (LinkedCaller& slot : targets[row].callers) {
+    if (void* vacant = nullptr; slot.real.compare_exchange_strong(vacant, real))
+      return slot.caller.store(caller);
+  }
+}
+
 // The function that a directly linked caller would have reached without us.
 [[gnu::noinline]] void* find_linked(std::size_t row, const void* caller) noexcept {
+  for (const LinkedCaller& known : targets[row].callers) {
+    if (known.caller == caller) return known.real;
+  }
   const int saved_errno = errno;
   const Hook& hook = kHooks[row];
   void* real = nullptr;
@@ -57,11 +76,7 @@ constinit std::array<Targets, kRowCount> targets{};
     real = definition_for(caller, hook.symbol);
     // A caller that jumped here has left someone else's return address.
     if (real == nullptr) real = any_definition(hook.symbol);
-    // A process has one driver, but each caller may have its own cuDNN or cuBLAS.
-    if (real != nullptr && !is_above_driver(hook.api)) {
-      Library::holding(real).pin();
-      targets[row].linked.store(real, std::memory_order_release);
-    }
+    if (real != nullptr) remember_linked(row, caller, real);
   } catch (const std::exception&) {  // Out of host memory: the call fails as if the library were missing.
   }
   errno = saved_errno;
@@ -104,6 +119,7 @@ struct EntryPoints<Row, Result(Args...)> {
 
 #define ROW(symbol, base, version, flavour, role, handler, parameters, type)                    \
   struct symbol##_row {                                                                         \
+    using Base = Called<#base>;                                                                 \
     using Signature = type;                                                                     \
     static constexpr std::size_t kIndex = symbol##_index;                                       \
     static constexpr const Hook& kHook = kHooks[kIndex];                                        \

@@ -3,6 +3,7 @@
 #include <dlfcn.h>
 #include <link.h>
 
+#include <array>
 #include <atomic>
 #include <string_view>
 
@@ -21,7 +22,7 @@ const link_map* map_holding(const void* address) {
 }
 
 void* without_stale_error(void* result) {
-  if (result == nullptr) dlerror();
+  if (result == nullptr) next_loader().error();
   return result;
 }
 
@@ -48,6 +49,20 @@ Dlsym next_dlsym() {
   return found;
 }
 
+NextLoader next_loader() {
+  static constinit std::array<std::atomic<void*>, 3> next{};
+  if (next[2].load(std::memory_order_acquire) == nullptr) [[unlikely]] {
+    next[0] = next_dlsym()(RTLD_NEXT, "dlopen");
+    next[1] = next_dlsym()(RTLD_NEXT, "dlclose");
+    next[2] = next_dlsym()(RTLD_NEXT, "dlerror");
+  }
+  return {reinterpret_cast<decltype(NextLoader::open)>(next[0].load()),
+          reinterpret_cast<decltype(NextLoader::close)>(next[1].load()),
+          reinterpret_cast<decltype(NextLoader::error)>(next[2].load())};
+}
+
+void* global_definition(const char* name) { return without_stale_error(next_dlsym()(RTLD_DEFAULT, name)); }
+
 void* next_definition(const char* name) { return without_stale_error(next_dlsym()(RTLD_NEXT, name)); }
 
 void* definition_for(const void* caller, const char* name) {
@@ -69,6 +84,11 @@ void* any_definition(const char* name) {
 
 bool is_ours(const void* address) { return address >= &__ehdr_start && address < &__etext; }
 
+bool is_in_program(const void* address) {
+  const link_map* map = map_holding(address);
+  return map != nullptr && *map->l_name == '\0';
+}
+
 std::vector<std::string> loaded_libraries() {
   std::vector<std::string> paths;
   dl_iterate_phdr(
@@ -87,11 +107,12 @@ std::string path_holding(const void* address) {
 }
 
 Library::Library(const std::string& name, int flags)
-    : handle_(name.empty() ? nullptr
-                           : without_stale_error(dlopen(name.c_str(), RTLD_LAZY | RTLD_LOCAL | flags))) {}
+    : handle_(name.empty()
+                  ? nullptr
+                  : without_stale_error(next_loader().open(name.c_str(), RTLD_LAZY | RTLD_LOCAL | flags))) {}
 
 Library::~Library() {
-  if (handle_ != nullptr) dlclose(handle_);
+  if (handle_ != nullptr) next_loader().close(handle_);
 }
 
 Library Library::load(const std::string& name) { return {name, 0}; }

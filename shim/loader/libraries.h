@@ -11,6 +11,18 @@ using Dlsym = void* (*)(void* handle, const char* name);
 // The dlsym that the program would call without us. Allocates nothing of ours, so sanitizers can start.
 Dlsym next_dlsym();
 
+struct NextLoader {
+  void* (*open)(const char* name, int flags);
+  int (*close)(void* handle);
+  char* (*error)();
+};
+
+// Likewise. Finding them clears dlerror, so the constructor does it first.
+NextLoader next_loader();
+
+// The first definition in the global scope, the program's own included.
+void* global_definition(const char* name);
+
 // The first definition after ours in the global scope.
 void* next_definition(const char* name);
 
@@ -21,6 +33,7 @@ void* definition_for(const void* caller, const char* name);
 void* any_definition(const char* name);
 
 bool is_ours(const void* address);
+bool is_in_program(const void* address);
 
 std::vector<std::string> loaded_libraries();
 

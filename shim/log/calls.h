@@ -36,7 +36,11 @@ class InnerFailures {
   InnerFailures& operator=(const InnerFailures&) = delete;
   ~InnerFailures();
 
+  static void note_refusal(Bytes limit);
+
   std::vector<Event> events;
+  int last_code = 0;
+  std::optional<Bytes> refusing_limit;
 
  private:
   InnerFailures* outer_;

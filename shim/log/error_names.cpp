@@ -30,6 +30,11 @@ const char* cublas_error(int code) {
   }  // clang-format on
 }
 
+constexpr std::array kCusolverErrors{"CUSOLVER_STATUS_SUCCESS",          "CUSOLVER_STATUS_NOT_INITIALIZED",
+                                     "CUSOLVER_STATUS_ALLOC_FAILED",     "CUSOLVER_STATUS_INVALID_VALUE",
+                                     "CUSOLVER_STATUS_ARCH_MISMATCH",    "CUSOLVER_STATUS_MAPPING_ERROR",
+                                     "CUSOLVER_STATUS_EXECUTION_FAILED", "CUSOLVER_STATUS_INTERNAL_ERROR"};
+
 const char* ask_library(const void* real, const char* function, int code) {
   auto* name_of = Library::holding(real).function<const char*(int)>(function);
   return name_of != nullptr ? name_of(code) : nullptr;
@@ -44,7 +49,12 @@ const char* known_name(Api api, const void* real, int code) {
     case Api::cudnn:  // It renumbered its codes in version 9.
       return ask_library(real, "cudnnGetErrorString", code);
     case Api::cublas:
+    case Api::cublas_lt:
       return cublas_error(code);
+    case Api::cusolver:
+      return code >= 0 && code < std::ssize(kCusolverErrors) ? kCusolverErrors[code] : nullptr;
+    case Api::cusparse:
+      return ask_library(real, "cusparseGetErrorName", code);
   }
   return nullptr;
 }

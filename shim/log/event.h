@@ -23,6 +23,7 @@ struct Event {
   std::vector<std::pair<std::string_view, FieldValue>> fields{};  // for JSON
   Labelled notes{};                                               // for text, a line each
   std::optional<Stack> stack{};
+  std::vector<Event> followers{};  // JSON's own lines for what the notes say
 };
 
 // Each ends with a newline.

@@ -53,7 +53,9 @@ std::string render_json(const Event& event) {
     line[std::string(key)] = std::visit([](const auto& held) { return to_json(held); }, value);
   }
   if (event.stack) line["stack"] = event.stack->frames();
-  return line.dump(-1, ' ', true, Json::error_handler_t::replace) + '\n';
+  std::string lines = line.dump(-1, ' ', true, Json::error_handler_t::replace) + '\n';
+  for (const Event& follower : event.followers) lines += render_json(follower);
+  return lines;
 }
 
 }  // namespace gpuguard

@@ -4,8 +4,8 @@
 #include <dlfcn.h>
 #include <fmt/format.h>
 #include <fmt/ranges.h>
-#include <sys/syscall.h>
 #include <unistd.h>
+#include <unwind.h>
 
 #define UNW_LOCAL_ONLY
 #include <libunwind.h>
@@ -14,8 +14,10 @@
 #include <array>
 #include <cstring>
 
+#include "policy/text.h"
 #include "shim/lazy.h"
 #include "shim/loader/libraries.h"
+#include "shim/log/readable.h"
 
 #define QUOTE_EXPANDED(name) QUOTE(name)
 #define QUOTE(name) #name
@@ -23,27 +25,23 @@
 namespace gpuguard {
 namespace {
 
-constexpr int kMostFrames = 96;
-constexpr std::size_t kMostSteps = 6;
+constexpr std::size_t kMostFrames = 96;
+constexpr std::size_t kMostSteps = 4;
 
 Library load_libunwind() {
+  // Its cache is freed so late in a thread's end that ThreadSanitizer crashes.
+  if (global_definition("__tsan_init") != nullptr) return Library::load("");
   const std::string own = path_holding(reinterpret_cast<const void*>(&load_libunwind));
   const std::string beside = own.substr(0, own.rfind('/') + 1) + "gpuguard/libunwind.so.8";
   return Library::load(access(beside.c_str(), R_OK) == 0 ? beside : "libunwind.so.8");
-}
-
-// The kernel reads the mask before it looks at the operation, so a bad operation probes an address.
-bool is_readable(unw_word_t address) {
-  return address != 0 && syscall(SYS_rt_sigprocmask, ~0, address, nullptr, sizeof(std::uint64_t)) != 0 &&
-         errno != EFAULT;
 }
 
 // libunwind's own reader checks addresses by writing them to a pipe that it keeps open. A program that closes
 // every descriptor reuses those numbers, and the bytes would land in its files.
 int read_word(unw_addr_space_t /*space*/, unw_word_t address, unw_word_t* value, int is_write,
               void* /*cursor*/) {
-  if (!is_readable(address)) return -UNW_EINVAL;
   auto* word = reinterpret_cast<unw_word_t*>(address);  // NOLINT(*int-to-ptr)
+  if (!is_readable(word)) return -UNW_EINVAL;
   std::memcpy(is_write != 0 ? word : value, is_write != 0 ? value : word, sizeof *word);
   return 0;
 }
@@ -77,6 +75,7 @@ std::string demangled(const char* name) {
 // Reads the file's full symbol table, where dladdr knows only exported names.
 std::string unexported_name(unw_word_t address) {
   const Unwinder& unwinder = the_unwinder.get();
+  if (!unwinder.library) return "";
   std::array<char, 512> name{};
   unw_word_t offset = 0;
   unw_proc_info_t function{};
@@ -104,6 +103,10 @@ std::string unqualified(std::string_view function) {
   return name;
 }
 
+std::string to_text(const PythonLine& at) {
+  return fmt::format("{}:{} in {}", at.file, at.line, at.function);
+}
+
 struct Place {
   explicit Place(void* return_address) : call(static_cast<char*>(return_address) - 1) { dladdr(call, &info); }
 
@@ -122,15 +125,39 @@ struct Place {
 
 }  // namespace
 
-Stack Stack::capture() {
-  Stack stack;
-  const Unwinder& unwinder = the_unwinder.get();
-  if (unwinder.backtrace == nullptr) return stack;
-  stack.returns_.resize(kMostFrames);
-  stack.returns_.resize(std::max(0, unwinder.backtrace(stack.returns_.data(), kMostFrames)));
-  std::erase_if(stack.returns_, is_ours);
-  return stack;
+std::size_t capture_native(std::span<void*> returns) {
+  const auto backtrace = the_unwinder.get().backtrace;
+  if (backtrace != nullptr) return std::max(0, backtrace(returns.data(), static_cast<int>(returns.size())));
+  std::span<void*> rest = returns;
+  const auto add_frame = [](_Unwind_Context* frame, void* into) {
+    auto& room = *static_cast<std::span<void*>*>(into);
+    if (room.empty() || _Unwind_GetIP(frame) == 0) return _URC_END_OF_STACK;
+    room.front() = reinterpret_cast<void*>(_Unwind_GetIP(frame));  // NOLINT(*int-to-ptr)
+    room = room.subspan(1);
+    return _URC_NO_REASON;
+  };
+  _Unwind_Backtrace(add_frame, &rest);
+  return returns.size() - rest.size();
 }
+
+Stack Stack::capture() {
+  std::vector<void*> returns(kMostFrames);
+  std::vector<PythonFrame> python(kMostFrames);
+  returns.resize(capture_native(returns));
+  python.resize(capture_python(python));
+  return {returns, python};
+}
+
+Stack::Stack(std::span<void* const> returns, std::span<const PythonFrame> python) {
+  for (const PythonFrame& frame : python) python_.push_back({frame.file(), frame.line(), frame.function()});
+  const std::string interpreter = python.empty() ? "" : path_holding(python_interpreter());
+  for (void* address : returns) {
+    if (!interpreter.empty() && path_holding(address) == interpreter) break;
+    if (!is_ours(address)) returns_.push_back(address);
+  }
+}
+
+std::string Stack::caller() const { return returns_.empty() ? "" : path_holding(returns_.front()); }
 
 std::vector<std::string> Stack::frames() const {
   std::vector<std::string> frames;
@@ -141,6 +168,7 @@ std::vector<std::string> Stack::frames() const {
     const std::string function = place.function();
     frames.push_back(function.empty() ? location : fmt::format("{} ({})", function, location));
   }
+  for (const PythonLine& line : python_) frames.push_back(to_text(line));
   return frames;
 }
 
@@ -149,7 +177,8 @@ std::string Stack::summary() const {
   std::string_view previous;
   for (void* address : returns_) {
     const Place place(address);
-    if (place.file() == previous || place.file().starts_with("libc.so")) continue;
+    if (place.file() == previous || place.file().starts_with("libc.so") || place.file().starts_with("libffi"))
+      continue;
     previous = place.file();
     if (steps.size() == kMostSteps) {
       steps.emplace_back("...");
@@ -157,6 +186,10 @@ std::string Stack::summary() const {
     }
     const std::string brief = unqualified(place.function());
     steps.push_back(brief.empty() ? std::string(previous) : fmt::format("{} ({})", previous, brief));
+  }
+  if (!python_.empty()) {
+    const auto own = std::ranges::find_if_not(python_, is_installed_python, &PythonLine::file);
+    steps.push_back(to_text(own != python_.end() ? *own : python_.front()));
   }
   return fmt::format("{}", fmt::join(steps.rbegin(), steps.rend(), " -> "));
 }

@@ -1,25 +1,43 @@
 #pragma once
 
+#include <span>
 #include <string>
 #include <vector>
 
+#include "shim/log/python_stack.h"
+
 namespace gpuguard {
 
-// The calling thread's stack without gpuguard's own frames, kept as addresses and named only when shown.
+// Fills `returns` with this thread's return addresses, and returns how many there are.
+// Without libunwind, the compiler's slower unwinder serves.
+std::size_t capture_native(std::span<void*> returns);
+
+struct PythonLine {
+  std::string file;
+  int line;
+  std::string function;
+};
+
+// The calling thread's stack without gpuguard's own frames. Native frames are named only when they are shown.
 // Capture and name it outside locks: both take the dynamic loader's.
 class Stack {
  public:
-  // Empty if libunwind cannot be loaded.
   static Stack capture();
+  Stack(std::span<void* const> returns, std::span<const PythonFrame> python);
 
-  // Innermost first: "cudaMalloc (libcudart.so.12+0x4e1a2)".
+  // Innermost first: "cudaMalloc (libcudart.so.12+0x4e1a2)". In a Python program the interpreter's own frames
+  // give way to its lines: "train.py:12 in main".
   [[nodiscard]] std::vector<std::string> frames() const;
 
-  // Outermost first, a step for each library: "train (main) -> libcudart.so.12 (cudaMalloc)".
+  // Outermost first, a step for each library: "train.py:12 in main -> libcudart.so.12 (cudaMalloc)".
   [[nodiscard]] std::string summary() const;
+
+  // The path of the library or program that made the hooked call.
+  [[nodiscard]] std::string caller() const;
 
  private:
   std::vector<void*> returns_;
+  std::vector<PythonLine> python_;
 };
 
 }  // namespace gpuguard

@@ -69,7 +69,7 @@ def test_run_refuses_when_the_preload_could_not_take_effect(machine):
     assert "has a space" in machine.run(command, status=125).err
 
 
-@pytest.mark.parametrize("subcommand", ["run", "path"])
+@pytest.mark.parametrize("subcommand", ["run", "path", "doctor"])
 def test_help_has_an_example(gpuguard, subcommand):
     assert "Example:" in gpuguard(subcommand, "--help").out
 
@@ -77,7 +77,7 @@ def test_help_has_an_example(gpuguard, subcommand):
 def test_the_demo_shows_a_cap_and_a_failed_start(machine):
     out = machine.run([ROOT / "examples/demo"], LD_PRELOAD=None, LD_LIBRARY_PATH=None, DEMO_BUILD=BUILD).out
     assert "simulated 16 GiB card" in out or "this machine's GPU" in out
-    for expected in "the card has 1024 MiB", "cuMemAlloc refused", "failed: 100 CUDA_ERROR_NO_DEVICE":
+    for expected in "the card has 1024 MiB", "cuMemAlloc refused", "cvd-hides-all":
         assert expected in out
 
 

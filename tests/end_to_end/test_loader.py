@@ -81,11 +81,16 @@ def test_another_interposer_works_on_either_side(machine, library, order):
     assert not chained.events("repeated")
 
 
-@pytest.mark.parametrize("check", ["errors", "runpath", "process_state", "fork_during_allocation"])
+@pytest.mark.parametrize("check", ["errors", "process_state", "fork_during_allocation"])
 def test_the_host_sees_no_difference(machine, check):
     bare = machine.run([HOST, check], LD_PRELOAD=None).out
     assert machine.run([HOST, check], limit="1G", scope="process", log_level="off").out == bare
     assert bare.strip() not in ("", "0")
+
+
+@pytest.mark.parametrize("library", BUILDS, ids=["release", "unoptimised"])
+def test_dlopen_keeps_its_callers_runpath(machine, library):
+    assert machine.run([HOST, "runpath"], LD_PRELOAD=library).words == ["found"]
 
 
 def test_both_versions_of_dlsym_are_hooked(machine):
@@ -160,13 +165,12 @@ def test_a_worker_forked_after_an_nvml_call_can_start_cuda_with_its_own_limit(ma
     assert machine.python(code, limit="25%").words == ["0", "4096", "False", "0", "1024"]
 
 
-def test_it_exports_the_table_and_dlsym_alone():
+def test_it_exports_the_table_and_the_loaders_hooks_alone():
     table = (ROOT / "shim/loader/hook_table.h").read_text()
     rows = re.findall(r"^  (\w*)HOOK\(((?:cu|nvml)\w+), *(\w*),", table, re.M)
     expected = {base + suffix for _, base, suffix in rows}
     expected |= {f"{base}{suffix}_ptsz" for kind, base, suffix in rows if "STREAM" in kind}
-    assert exported_names() == expected | {"dlsym"}
-    assert "dlopen" not in exported_names()
+    assert exported_names() == expected | {"dlsym", "dlopen", "dlclose", "dlerror"}
 
 
 def test_it_needs_only_glibc():

@@ -2,13 +2,12 @@
 
 import json
 import re
-import subprocess
 import sys
 
 import pytest
 from harness import CACHE, ROOT, cuda_headers, exported_names, script
 from header_coverage import unaccounted
-from real import DRIVER, NEWEST_HEADERS, RUNTIME_13, WHEELS, on_real_driver
+from real import DRIVER, NEWEST_HEADERS, RUNTIME_13, WHEELS, on_real_driver, static_program
 
 RUNTIMES = {
     "10.2": CACHE / "toolkit-10.2/lib/libcudart.so.10.2",
@@ -35,24 +34,10 @@ def test_each_runtimes_hidden_cuinit_failure_is_logged(machine, version):
 
 
 def test_so_is_the_static_runtimes(machine):
-    source = (
-        'extern "C" int cudaGetDeviceCount(int*); int main() { int n; return cudaGetDeviceCount(&n) != 100; }'
+    _, [event] = failures(
+        machine,
+        [static_program(machine)],
     )
-    program = machine.folder / "static"
-    build = [
-        "c++",
-        "-xc++",
-        "-",
-        "-o",
-        program,
-        f"-L{RUNTIME_13}",
-        "-lcudart_static",
-        "-ldl",
-        "-lpthread",
-        "-lrt",
-    ]
-    subprocess.run(build, input=source, text=True, check=True)
-    _, [event] = failures(machine, [program])
     assert any(frame.startswith("cudaGetDeviceCount") for frame in event["stack"])
 
 

@@ -102,7 +102,34 @@ def jax(machine):
     assert watch(machine, "jax", code, growth="on")[0] < 1.5 * GIB
 
 
+def provoked(cause, code, machine, **settings):
+    """Shows our cause beside what the driver's own log says."""
+    driver_log = machine.folder / "driver.log"
+    result = machine.python(code, log_format="json", CUDA_LOG_FILE=driver_log, status=None, **settings)
+    found = [event["cause"] for event in result.events("diagnosis")]
+    theirs = driver_log.read_text().splitlines()[:2] if driver_log.exists() else []
+    print(f"fact: gpuguard says {found[:1]}; CUDA_LOG_FILE says {theirs or 'nothing'}")
+    assert found[:1] == [cause], result.err
+
+
+LOW_ULIMIT = "import resource; resource.setrlimit(resource.RLIMIT_AS, (GIB, GIB)); start()"
+FULL_CARD = """
+ready, tell = os.pipe()
+if os.fork():
+    start()
+    for size in GIB, 16 * MIB:
+        while allocate(size) == 0:
+            pass
+    os.write(tell, b'.'), os.wait()
+else:
+    os.read(ready, 1), start()
+"""
+
 CASES = {
+    "bad_visible_devices": partial(provoked, "cvd-hides-all", "start()", CUDA_VISIBLE_DEVICES="/gpu:0"),
+    "fork_after_init": partial(provoked, "fork-after-init", "start(); os.wait() if os.fork() else start()"),
+    "low_ulimit": partial(provoked, "address-space-limit", LOW_ULIMIT),
+    "full_card": partial(provoked, "other-process-memory", FULL_CARD),
     "pytorch": partial(pytorch, "backend:native"),
     "pytorch_expandable": partial(pytorch, "expandable_segments:True"),
     "pytorch_async": partial(pytorch, "backend:cudaMallocAsync"),

@@ -1,6 +1,7 @@
 """Where tests/frameworks/install puts NVIDIA's libraries and the frameworks, and how to run them."""
 
 import os
+import subprocess
 import textwrap
 
 from harness import CACHE, SIMULATOR
@@ -25,3 +26,16 @@ def framework(machine, code, preload=(), **settings):
     libraries = [machine.base["LD_PRELOAD"], *(SIMULATOR / name for name in ("libcudart.so.12", *preload))]
     code = "from client import *\n" + textwrap.dedent(code)
     return machine.run([PYTHON, "-c", code], LD_PRELOAD=":".join(map(str, libraries)), **settings)
+
+
+def static_program(machine):
+    """Builds a program with CUDA 13's static runtime, which prints the code of cudaGetDeviceCount."""
+    source = """
+        #include <cstdio>
+        extern "C" int cudaGetDeviceCount(int*);
+        int main() { int count; std::printf("%d", cudaGetDeviceCount(&count)); }
+    """
+    program = machine.folder / "static"
+    libraries = [f"-L{RUNTIME_13}", "-lcudart_static", "-ldl", "-lpthread", "-lrt"]
+    subprocess.run(["c++", "-xc++", "-", "-o", program, *libraries], input=source, text=True, check=True)
+    return program

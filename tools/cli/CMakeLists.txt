@@ -1,5 +1,5 @@
-add_executable(gpuguard_command main.cpp installation.cpp path.cpp run.cpp)
-target_link_libraries(gpuguard_command PRIVATE policy headers::cli11)
+add_executable(gpuguard_command main.cpp doctor.cpp installation.cpp launch.cpp path.cpp run.cpp terminal.cpp trial.cpp)
+target_link_libraries(gpuguard_command PRIVATE diagnosis headers::cli11 headers::cuda)
 target_compile_definitions(gpuguard_command PRIVATE GPUGUARD_VERSION="${PROJECT_VERSION}")
 target_link_options(gpuguard_command PRIVATE -static-libstdc++ -static-libgcc LINKER:--gc-sections)
 set_target_properties(gpuguard_command PROPERTIES OUTPUT_NAME gpuguard)

@@ -23,6 +23,8 @@ using Tail = std::vector<std::string>;
 // The program that a subcommand was given, with or without a "--" before it.
 Tail command_of(const CLI::App& subcommand, const Tail& tail);
 
+void add_doctor(CLI::App& app, const Tail& tail);
+void add_trial(CLI::App& app);
 void add_path(CLI::App& app);
 void add_run(CLI::App& app, const Tail& tail);
 

@@ -20,6 +20,8 @@ int run_command(int argc, char** argv) {
   char** dashes = std::find(argv, argv + argc, std::string_view("--"));
   const Tail tail(dashes, argv + argc);
   add_run(app, tail);
+  add_doctor(app, tail);
+  add_trial(app);
   add_path(app);
   app.require_subcommand(0, 1);
   try {
@@ -47,6 +49,8 @@ gpuguard::cli::Tail gpuguard::cli::command_of(const CLI::App& subcommand, const 
 int main(int argc, char** argv) {
   try {
     return run_command(argc, argv);
+  } catch (const CLI::RuntimeError& verdict) {
+    return verdict.get_exit_code();
   } catch (const gpuguard::cli::Failure& failure) {
     return fail(failure.what(), failure.status);
   } catch (const std::exception& failure) {

@@ -1,5 +1,7 @@
 #include "tools/simulator/faults.h"
 
+#include <unistd.h>
+
 #include <cstdio>
 #include <map>
 #include <mutex>
@@ -8,6 +10,8 @@
 
 namespace gpusim {
 namespace {
+
+constexpr int kHang = 9999;
 
 struct Fault {
   int code = 0;
@@ -49,6 +53,7 @@ int look_up_fault(const char* symbol) {
   const auto found = faults().by_name.find(name.substr(0, name.find('_')));
   if (found == faults().by_name.end()) return 0;
   Fault& fault = found->second;
+  if (fault.code == kHang) pause();
   return ++fault.calls == fault.nth || fault.nth == 0 ? fault.code : 0;
 }
 

@@ -1,4 +1,5 @@
 // Makes any call fail. GPUSIM_FAIL is a list of NAME=CODE, or NAME=CODE@N for the Nth call alone.
+// The code 9999 makes the call hang.
 #pragma once
 
 #include <atomic>

@@ -30,6 +30,7 @@ void pause_for_creation() {
 
 void start(CUcontext context) {
   if (context->is_live) return;
+  require(!machine().has("exclusive") || holders_of(card_of(context)).empty(), CUDA_ERROR_DEVICE_UNAVAILABLE);
   resize_implicit(context, 0, machine().context_cost);
   context->limits = {
       {CU_LIMIT_STACK_SIZE, 1024}, {CU_LIMIT_MALLOC_HEAP_SIZE, 8 * kMiB}, {CU_LIMIT_PRINTF_FIFO_SIZE, kMiB}};

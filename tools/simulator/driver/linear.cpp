@@ -10,9 +10,18 @@ namespace {
 
 constexpr Size kPitchAlignment = 512;
 
+FreeRanges& host_addresses() {
+  constexpr Size kSize = Size{1} << 36;
+  static void* const start = mmap(nullptr, kSize + kBlock, PROT_READ | PROT_WRITE,
+                                  MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  require(start != MAP_FAILED, CUDA_ERROR_OUT_OF_MEMORY);
+  static auto* ranges = new FreeRanges({round_up(reinterpret_cast<Address>(start), kBlock), kSize});
+  return *ranges;
+}
+
 Heap& heap_of(CUcontext context, Kind kind) {
   FreeRanges& addresses = kind == Kind::narrow ? state().narrow_addresses : state().addresses;
-  return context->heaps.try_emplace(kind, addresses).first->second;
+  return context->heaps.try_emplace(kind, kind == Kind::pinned ? host_addresses() : addresses).first->second;
 }
 
 // The card that pays for these blocks when they are made, or -1.
@@ -94,11 +103,6 @@ Address allocate(Kind kind, Size size) {
       require(false, CUDA_ERROR_OUT_OF_MEMORY);
     }
     if (kind == Kind::managed) state().managed_blocks[fresh.start] = fresh;
-    if (kind == Kind::pinned &&
-        mmap(as_pointer(fresh.start), fresh.size, PROT_READ | PROT_WRITE,
-             MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0) != as_pointer(fresh.start)) {
-      fatal("the addresses for pinned memory are taken");
-    }
   }
   state().allocations[*address] = {context, kind, size};
   return *address;
@@ -111,7 +115,7 @@ void free_allocation(Address address) {
   const Span empty = heap_of(context, kind).give(address, size);
   if (empty.size == 0) return;
   give(payer(context, kind), empty.size, use_of(kind));
-  if (kind == Kind::pinned) munmap(as_pointer(empty.start), empty.size);
+  if (kind == Kind::pinned) madvise(as_pointer(empty.start), empty.size, MADV_DONTNEED);
   if (kind != Kind::managed) return;
   state().managed_blocks.erase(empty.start);
   auto& touched = state().touched_pages;

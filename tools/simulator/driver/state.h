@@ -114,7 +114,7 @@ struct State {
   std::list<CUctx_st> contexts;
   std::set<CUstream> streams;
   std::set<CUstream> capturing;
-  FreeRanges addresses{{Address{0x60} << 40, Size{1} << 44}};
+  FreeRanges addresses{{Address{0x40} << 40, Size{1} << 44}};
   FreeRanges narrow_addresses{{kBlock, (Size{1} << 32) - kBlock}};
   std::unordered_map<Address, Allocation> allocations;
   std::map<Address, Span> managed_blocks;

@@ -76,7 +76,11 @@ cudaError_t cudaRuntimeGetVersion(int* version) {
   *version = CUDART_VERSION;
   return cudaSuccess;
 }
-cudaError_t cudaDriverGetVersion(int* version) { return finish(DRIVER(cuDriverGetVersion, 2020, version)); }
+// By dlsym, since a driver that is too old may refuse to resolve anything.
+cudaError_t cudaDriverGetVersion(int* version) {
+  return finish(call_driver<PFN_cuDriverGetVersion_v2020>(
+      dlsym(dlopen("libcuda.so.1", RTLD_NOW), "cuDriverGetVersion"), version));
+}
 
 cudaError_t cudaGetDriverEntryPointByVersion(const char* base, void** function, unsigned version,
                                              unsigned long long flags,

@@ -1,0 +1,10 @@
+add_library(diagnosis STATIC
+  diagnose.cpp facts.cpp isolated.cpp version.cpp
+  probes/files.cpp probes/frameworks.cpp probes/kernel.cpp probes/libraries.cpp probes/nvml.cpp probes/process.cpp
+  rules/access.cpp rules/compatibility.cpp rules/cudnn.cpp rules/kernel.cpp rules/libcuda.cpp rules/memory.cpp
+  rules/process.cpp rules/rules.cpp)
+target_link_libraries(diagnosis PUBLIC policy headers::json PRIVATE headers::nvml ${CMAKE_DL_LIBS})
+# It runs only after a failure, and every preloaded process maps it.
+target_compile_definitions(diagnosis PRIVATE NVML_NO_UNVERSIONED_FUNC_DEFS)
+target_compile_options(diagnosis PRIVATE -Os)
+set_target_properties(diagnosis PROPERTIES CXX_VISIBILITY_PRESET hidden)

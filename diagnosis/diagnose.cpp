@@ -1,0 +1,53 @@
+#include "diagnosis/diagnose.h"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+#include <unistd.h>
+
+#include <nlohmann/json.hpp>
+
+#include "diagnosis/isolated.h"
+#include "diagnosis/probes/probes.h"
+#include "diagnosis/rules/rules.h"
+
+namespace gpuguard::diagnosis {
+
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Finding, cause, is_certain, evidence, fix)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Diagnosis, findings, facts, has_nvidia_hardware)
+
+Diagnosis diagnose(const Incident& incident, const Loader& loader) {
+  const auto pid = static_cast<unsigned>(getpid());
+  const std::string answer = run_isolated(std::chrono::milliseconds(2800), [&](const Publish& publish) {
+    Facts facts;
+    const auto publish_so_far = [&] {
+      const nlohmann::json diagnosis =
+          Diagnosis{apply_rules(facts), describe(facts), has_nvidia_hardware(facts)};
+      publish(diagnosis.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace));
+    };
+    // In rising order of the chance that it hangs.
+    facts.incident = incident;
+    facts.process = probe_process(pid, loader);
+    facts.kernel = probe_kernel();
+    facts.libraries = probe_libraries(incident, loader);
+    facts.frameworks = probe_frameworks(facts.libraries.mapped);
+    publish_so_far();
+    probe_devices(facts.kernel);
+    publish_so_far();
+    facts.nvml = probe_nvml(loader);
+    publish_so_far();
+  });
+  const auto parsed = nlohmann::json::parse(answer, nullptr, false);
+  return parsed.is_discarded() ? Diagnosis{} : parsed.get<Diagnosis>();
+}
+
+Finding unknown_cause(const Incident& incident, const Diagnosis& diagnosis) {
+  std::vector<std::string> facts;
+  facts.reserve(diagnosis.facts.size() + 1);
+  for (const auto& [label, value] : diagnosis.facts) facts.push_back(fmt::format("{}: {}", label, value));
+  if (!incident.recent_calls.empty())
+    facts.push_back(fmt::format("last calls: {}", fmt::join(incident.recent_calls, ", ")));
+  return {"unknown", false, fmt::format("the cause is unknown; {}", fmt::join(facts, "; ")),
+          "read the driver's own messages (sudo dmesg | grep NVRM), and put these facts in a bug report"};
+}
+
+}  // namespace gpuguard::diagnosis

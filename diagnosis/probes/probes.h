@@ -1,0 +1,16 @@
+// Probes only read, and need no root. They run in an isolated child.
+#pragma once
+
+#include "diagnosis/diagnose.h"
+
+namespace gpuguard::diagnosis {
+
+Process probe_process(unsigned pid, const Loader& loader);
+Kernel probe_kernel();
+// What touches the cards themselves: their PCI configuration and device nodes.
+void probe_devices(Kernel& kernel);
+Libraries probe_libraries(const Incident& incident, const Loader& loader);
+std::vector<Framework> probe_frameworks(const std::vector<std::string>& mapped);
+Nvml probe_nvml(const Loader& loader);
+
+}  // namespace gpuguard::diagnosis

@@ -1,0 +1,57 @@
+#include <dlfcn.h>
+#include <fcntl.h>
+#include <sys/resource.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <cerrno>
+
+#include "diagnosis/probes/files.h"
+#include "diagnosis/probes/probes.h"
+
+namespace gpuguard::diagnosis {
+namespace {
+
+std::string container_marker() {
+  for (const char* file : {"/.dockerenv", "/run/.containerenv", "/.singularity.d"}) {
+    if (exists(file)) return file;
+  }
+  for (const char* variable : {"APPTAINER_CONTAINER", "APPTAINER_NAME", "SINGULARITY_CONTAINER",
+                               "SINGULARITY_NAME", "KUBERNETES_SERVICE_HOST"}) {
+    if (std::getenv(variable) != nullptr) return variable;
+  }
+  return "";
+}
+
+// Two things that the driver does at start. The descriptors go with this child.
+std::string blocked_operation() {
+  if (syscall(SYS_memfd_create, "probe", 0) < 0 && (errno == EPERM || errno == EACCES)) return "memfd_create";
+  if (open("/proc/thread-self/comm", O_WRONLY) < 0 && errno == EACCES)
+    return "writing /proc/self/task/*/comm";
+  return "";
+}
+
+}  // namespace
+
+Process probe_process(unsigned pid, const Loader& loader) {
+  Process process;
+  process.pid = pid;
+  for (const char* name : {"CUDA_VISIBLE_DEVICES", "NVIDIA_VISIBLE_DEVICES", "NVIDIA_DRIVER_CAPABILITIES",
+                           "CUDA_MPS_PIPE_DIRECTORY", "ASAN_OPTIONS", "GPUGUARD_LIMIT", "GPUGUARD_GROWTH"}) {
+    if (const char* value = std::getenv(name))
+      process.environment[name] = std::string_view(value).substr(0, 400);
+  }
+  process.container = container_marker();
+  if (rlimit limit{}; getrlimit(RLIMIT_AS, &limit) == 0 && limit.rlim_cur != RLIM_INFINITY) {
+    process.address_space_limit = limit.rlim_cur;
+  }
+  process.has_asan = loader.find(RTLD_DEFAULT, "__asan_init") != nullptr;
+  process.has_seccomp = value_after(read_file("/proc/self/status").value_or(""), "Seccomp:") == "2";
+  process.blocked_operation = blocked_operation();
+  const char* mps = std::getenv("CUDA_MPS_PIPE_DIRECTORY");
+  process.has_mps_socket =
+      access((std::string(mps != nullptr ? mps : "/tmp/nvidia-mps") + "/control").c_str(), W_OK) == 0;
+  return process;
+}
+
+}  // namespace gpuguard::diagnosis

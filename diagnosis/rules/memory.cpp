@@ -1,0 +1,111 @@
+// Who holds the memory that a context or a handle needed.
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <array>
+
+#include "diagnosis/rules/rules.h"
+
+namespace gpuguard::diagnosis {
+namespace {
+
+constexpr Bytes kLittleSystemMemory = 768 * kMiB;
+
+bool is_integrated(const Facts& facts) { return facts.incident.is_integrated || facts.kernel.is_tegra; }
+
+// cuDNN and cuBLAS give no code that tells memory from anything else.
+bool may_be_about_memory(const Facts& facts) {
+  return !facts.incident.refusing_limit &&
+         (failed_with(facts, 2) || (facts.incident.stage == Stage::handle && failed_with(facts, 0)));
+}
+
+std::optional<Bytes> listed_share(const Facts& facts) {
+  const NvmlCard* card = failing_card(facts);
+  if (card == nullptr) return std::nullopt;
+  const auto own = std::ranges::find(card->processes, facts.process.pid, &ProcessUse::pid);
+  return own != card->processes.end() && own->used != 0 ? std::optional(own->used) : std::nullopt;
+}
+
+// In a container NVML may show other pids, and then the largest allocation stands in.
+Bytes own_share(const Facts& facts) {
+  return listed_share(facts).value_or(facts.incident.largest_allocation);
+}
+
+bool holds_most(const Facts& facts) {
+  const MemoryFigures memory = *card_memory(facts);
+  return own_share(facts) > minus(memory.total, memory.free) / 2;
+}
+
+std::string what_is_free(const Facts& facts) {
+  const MemoryFigures memory = *card_memory(facts);
+  return fmt::format("only {} of {} is free", format_bytes(memory.free), format_bytes(memory.total));
+}
+
+Answer limit_too_small(const Facts& facts) {
+  if (!facts.incident.refusing_limit) return {};
+  return Verdict{kCertain,
+                 fmt::format("gpuguard's limit of {} left no memory for {}",
+                             format_bytes(*facts.incident.refusing_limit), facts.incident.call),
+                 variable(facts, "GPUGUARD_GROWTH") == nullptr
+                     ? "export GPUGUARD_GROWTH=on, or raise GPUGUARD_LIMIT"
+                     : "raise GPUGUARD_LIMIT"};
+}
+
+Answer unified_memory(const Facts& facts) {
+  const Kernel& kernel = facts.kernel;
+  const Bytes free = std::min(kernel.memory_free.value_or(kUnlimited),
+                              facts.incident.memory ? facts.incident.memory->free : kUnlimited);
+  if (!is_integrated(facts) || free >= kLittleSystemMemory ||
+      !(may_be_about_memory(facts) || failed_with(facts, 999)))
+    return {};
+  const bool is_cache =
+      kernel.memory_free < kLittleSystemMemory && kernel.memory_available > 2 * kLittleSystemMemory;
+  const auto evidence =
+      fmt::format("this GPU shares the system's memory, and only {} of that is free", format_bytes(free));
+  const std::string fix =
+      "export GPUGUARD_GROWTH=on, or set GPUGUARD_LIMIT=50%, for every program on the GPU";
+  if (!is_cache) return Verdict{kLikely, evidence, fix};
+  return Verdict{kLikely, evidence + "; the page cache holds more",
+                 fix + "; to free the cache: sudo sysctl vm.drop_caches=3"};
+}
+
+Answer own_preallocation(const Facts& facts) {
+  if (!may_be_about_memory(facts) || is_integrated(facts) || !is_memory_low(facts) || !holds_most(facts))
+    return {};
+  return Verdict{failed_with(facts, 2) && listed_share(facts),
+                 fmt::format("{}, and this process itself has taken {}", what_is_free(facts),
+                             format_bytes(own_share(facts))),
+                 "export GPUGUARD_GROWTH=on, so that the framework takes memory as it needs it"};
+}
+
+Answer other_process(const Facts& facts) {
+  if (!may_be_about_memory(facts) || is_integrated(facts) || !is_memory_low(facts) || holds_most(facts))
+    return {};
+  const NvmlCard* card = failing_card(facts);
+  auto others = card != nullptr ? card->processes : std::vector<ProcessUse>{};
+  std::erase_if(others, [&](const ProcessUse& one) { return one.pid == facts.process.pid; });
+  std::ranges::sort(others, std::greater{}, &ProcessUse::used);
+  others.resize(std::min<std::size_t>(others.size(), 3));
+  std::vector<std::string> holders;
+  holders.reserve(others.size());
+  for (const ProcessUse& one : others)
+    holders.push_back(fmt::format("pid {} holds {}", one.pid, format_bytes(one.used)));
+  if (holders.empty())
+    holders.emplace_back("the rest seems to be held by processes that are not visible here");
+  // With a context but no entry of its own, this process may be one of those pids.
+  const bool is_told_apart = listed_share(facts) || facts.incident.stage == Stage::context;
+  return Verdict{
+      failed_with(facts, 2) && is_told_apart && !others.empty(),
+      fmt::format("{}: {}", what_is_free(facts), fmt::join(holders, ", ")),
+      "wait for them, or choose another GPU with CUDA_VISIBLE_DEVICES; nvidia-smi shows which is free"};
+}
+
+constexpr std::array kRules{
+    Rule{"limit-too-small", limit_too_small}, Rule{"unified-memory-exhausted", unified_memory},
+    Rule{"own-preallocation", own_preallocation}, Rule{"other-process-memory", other_process}};
+
+}  // namespace
+
+std::span<const Rule> memory_rules() { return kRules; }
+
+}  // namespace gpuguard::diagnosis

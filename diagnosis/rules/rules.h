@@ -1,0 +1,64 @@
+// A rule is a pure function from facts to a verdict. Each cause is one rule.
+#pragma once
+
+#include <fmt/format.h>
+
+#include <span>
+
+#include "diagnosis/diagnose.h"
+#include "policy/text.h"
+
+namespace gpuguard::diagnosis {
+
+struct Verdict {
+  bool is_certain;
+  std::string evidence;
+  std::string fix;
+};
+using Answer = std::optional<Verdict>;
+
+inline constexpr bool kCertain = true;
+inline constexpr bool kLikely = false;
+
+struct Rule {
+  const char* cause;
+  Answer (*apply)(const Facts& facts);
+};
+
+// In the order of their tests: an earlier cause can produce a later one's symptoms.
+std::vector<Rule> all_rules();
+
+// Likely causes are given only when none is certain.
+std::vector<Finding> apply_rules(const Facts& facts);
+
+std::span<const Rule> libcuda_rules();
+std::span<const Rule> kernel_rules();
+std::span<const Rule> access_rules();
+std::span<const Rule> process_rules();
+std::span<const Rule> compatibility_rules();
+std::span<const Rule> memory_rules();
+std::span<const Rule> cudnn_rules();
+std::span<const Rule> circumstantial_rules();
+
+// What several rules ask.
+
+// The driver would not start or make a context, for some reason other than memory or a bad argument.
+bool is_driver_failing(const Facts& facts);
+// As above, and nothing shows that the driver can reach a card.
+bool is_card_unreachable(const Facts& facts);
+bool has_nvidia_hardware(const Facts& facts);
+inline bool failed_with(const Facts& facts, int code) { return facts.incident.driver_code == code; }
+
+const std::string* variable(const Facts& facts, std::string_view name);
+const DeviceNode* node_at(const Facts& facts, std::string_view path);
+// The card that the failure is about, where that is known.
+const NvmlCard* failing_card(const Facts& facts);
+// That card if it passes the test; with the card unknown, any that does.
+const NvmlCard* card_where(const Facts& facts, bool NvmlCard::*test);
+std::optional<MemoryFigures> card_memory(const Facts& facts);
+bool is_memory_low(const Facts& facts);
+
+// One word to a shell, whatever it holds.
+std::string shell_word(std::string_view text);
+
+}  // namespace gpuguard::diagnosis

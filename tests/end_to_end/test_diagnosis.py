@@ -1,0 +1,296 @@
+"""Causes from end to end, on staged machines."""
+
+import json
+import re
+import sys
+
+import pytest
+from harness import COMMAND, FIXTURES, SIMULATOR, script
+from stage import DRIVER, GPU, LIBRARIES, RELEASE, Link, banner, can_stage, healthy, library, staged
+
+pytestmark = pytest.mark.skipif(not can_stage(), reason="this machine allows no user namespace")
+
+START = "raise SystemExit(start())"
+CUDNN = "start(); create_handle('libcudnn.so.9')"
+ARENA = "start(); allocate((figures()[0] - 200) * MIB); "
+NEIGHBOUR = """
+if os.fork():
+    start(); allocate({size} * MIB); os.write(pipe[1], b'.'); os.wait()
+else:
+    os.read(pipe[0], 1); {then}
+"""
+TURN_DOWN = """
+start()
+cudnn, handle = CDLL('libcudnn.so.9'), c_void_p()
+cudnn.cudnnCreate(byref(handle))
+for part in range(3):
+    cudnn.cudnnGetProperty(part, byref(c_void_p()))
+cudnn.cudnnDestroy(handle)
+"""
+LOAD_MODULE = "start(); cuda().cuModuleLoadData(byref(c_void_p()), b'')"
+
+UNLOADED = {
+    "/proc/driver/nvidia/version": None,
+    "/proc/modules": "ext4 1 0 - Live 0x0\n",
+    f"{GPU}/driver": None,
+}
+NO_LIBCUDA = dict.fromkeys(library("libcuda", DRIVER))
+NO_CARD = UNLOADED | {name: None for name in healthy() if name.startswith((GPU, "/dev"))}
+CONTAINER = {"/.dockerenv": ""}
+JETSON = NO_CARD | {"/etc/nv_tegra_release": "# R28 (release), REVISION: 2.1\n", "/dev/nvmap": 0o440}
+WSL = NO_CARD | {"/dev/dxg": ""}
+
+
+def failing(code, call="cuInit", nvml=None):
+    return {"GPUSIM_FAIL": f"{call}={code}" + (f",nvmlInit={nvml}" if nvml else "")}
+
+
+def beside_a_neighbour(size, then):
+    return "pipe = os.pipe()" + NEIGHBOUR.format(size=size, then=then)
+
+
+def compat(version):
+    return library("libcuda", version, "/cuda/compat")
+
+
+DEAD = failing(100, nvml=9)
+COMPAT_FIRST = {"LD_LIBRARY_PATH": f"/cuda/compat:{LIBRARIES}"}
+PLAIN_LIBCUDA = NO_LIBCUDA | {f"{LIBRARIES}/libcuda.so.1": SIMULATOR / "libcuda.so.1"}
+
+# The cause, what its evidence or fix must say, the changes to a healthy machine, the settings, and the program.
+# fmt: off
+CASES = [
+    ("driver-version-skew", "550.90.07", {"/proc/driver/nvidia/version": banner("550.90.07")}, failing(803, nvml=18), START),
+    ("driver-version-skew", "sudo reboot, which", {"/proc/driver/nvidia/version": banner("550.90.07"), f"/lib/modules/{RELEASE}/updates/dkms/nvidia.ko": f"\0version={DRIVER}\0"}, failing(804, nvml=18), START),
+    ("module-missing-for-kernel", "6.1.0-old", UNLOADED | {f"/lib/modules/{RELEASE}/modules.dep": "kernel/nvidiafb.ko:\n", "/lib/modules/6.1.0-old/modules.dep": "updates/dkms/nvidia-current.ko.xz:\n"}, DEAD, START),
+    ("secure-boot-rejects-module", "mokutil", UNLOADED | {"/sys/firmware/efi/efivars/SecureBoot-8be4": b"\6\0\0\0\1"}, DEAD, START),
+    ("other-driver-bound", "nouveau", UNLOADED | {f"{GPU}/driver": Link("../drivers/nouveau")}, DEAD, START),
+    ("wrong-module-flavour", "Blackwell", {f"{GPU}/device": "0x2b85\n"}, DEAD, START),
+    ("wrong-module-flavour", "Turing", {f"{GPU}/device": "0x1b80\n", "/proc/driver/nvidia/version": banner(DRIVER, "Open Kernel Module for x86_64")}, DEAD, START),
+    ("uvm-not-loaded", "nvidia-modprobe", {"/dev/nvidia-uvm": None, "/proc/modules": "nvidia 1 0 - Live 0x0\n"}, failing(999), START),
+    ("uvm-hmm-init-bug", "uvm_disable_hmm=1", {"/sys/module/nvidia_uvm/parameters/uvm_disable_hmm": "N\n"}, failing(3), START),
+    ("gpu-off-bus", "0000:01:00.0", {f"{GPU}/config": b"\xff" * 64}, failing(101, nvml=999), START),
+    ("ecc-uncorrectable", "reset", {}, failing(214, "cuDevicePrimaryCtxRetain"), START),
+    ("fabric-manager-not-running", DRIVER, {"/proc/driver/nvidia-nvswitch/devices/0000:86:00.0": ""}, failing(802), START),
+    ("mig-without-instance", "-mig 0", {}, {"GPUSIM_TRAITS": "mig", "GPUSIM_FAIL": "cuInit=100,nvmlDeviceGetMigDeviceHandleByIndex=6"}, START),
+    ("exclusive-compute-mode", "has it", {}, {"GPUSIM_TRAITS": "exclusive"}, beside_a_neighbour(1, "start()")),
+    ("mps-unreachable", "/mps", {}, failing(805) | {"CUDA_MPS_PIPE_DIRECTORY": "/mps"}, START),
+    ("device-node-permission", "/dev/nvidiactl (mode 0060", {"/dev/nvidiactl": 0o060}, failing(100, nvml=4), START),
+    ("jetson-group-permission", "video", JETSON | {"/dev/nvhost-ctrl": 0o060}, DEAD, START),
+    ("container-without-gpu", "--gpus all", CONTAINER | NO_LIBCUDA, {}, START),
+    ("container-without-gpu", "/dev/nvidiactl", CONTAINER | {"/dev/nvidiactl": None}, DEAD, START),
+    ("uvm-wrong-major", "511", {"/dev/nvidia-uvm": Link("/dev/null")}, failing(999), START),
+    ("libcuda-missing", "install", NO_LIBCUDA, {}, "try: cuda()\nexcept OSError: pass"),
+    ("libcuda-missing", "ln -s", {}, {}, "CDLL('libcuda.so')"),
+    ("stub-libcuda", "/cuda/stubs/", {"/cuda/stubs/libcuda.so.1": SIMULATOR / "libcuda.so.1"}, failing(34) | {"LD_LIBRARY_PATH": f"/cuda/stubs:{LIBRARIES}"}, START),
+    ("compat-libcuda-on-geforce", f"{LIBRARIES}/libcuda.so.{DRIVER}", compat("595.45.04"), failing(804) | COMPAT_FIRST, START),
+    ("compat-libcuda-older-than-driver", "535.54.03", compat("535.54.03"), failing(803) | COMPAT_FIRST, START),
+    ("empty-libcuda", "file too short", {f"{LIBRARIES}/libcuda.so.{DRIVER}": ""}, {}, START),
+    ("wsl-linux-driver-installed", "/usr/lib/wsl/lib", WSL, DEAD, START),
+    ("wsl-container-missing-lib", "libnvdxgdmal", WSL | CONTAINER | PLAIN_LIBCUDA, failing(500), START),
+    ("driver-too-old", "580 or later", {f"{LIBRARIES}/libcudart.so.13": SIMULATOR / "libcudart.so.13"}, {"GPUSIM_CUDA_VERSION": 12040}, "CDLL('libcudart.so.13').cudaDriverGetVersion(byref(c_void_p()))"),
+    ("ptx-newer-than-driver", "13.2", {}, failing(222, "cuModuleLoadData"), LOAD_MODULE),
+    ("gpu-arch-not-in-binary", "8.0", {}, failing(209, "cuModuleLoadData"), LOAD_MODULE),
+    ("cvd-hides-all", "both GPUs", {}, {"CUDA_VISIBLE_DEVICES": "", "GPUSIM_CARDS": "8G,8G"}, START),
+    ("cvd-hides-all", "GPU-ffff", {}, {"CUDA_VISIBLE_DEVICES": "GPU-ffff"}, START),
+    ("cvd-hides-all", '"0,0"', {}, {"CUDA_VISIBLE_DEVICES": "0,0"}, START),
+    ("cvd-out-of-range", "GPU 3", {}, {"CUDA_VISIBLE_DEVICES": "3"}, START),
+    ("ordinal-out-of-range", "GPU 2", {}, {}, "start(2)"),
+    ("fork-after-init", "spawn", {}, {}, "start(); os.wait() if os.fork() else start()"),
+    ("address-space-limit", "8 GiB", {}, failing(2), f"import resource; resource.setrlimit(resource.RLIMIT_AS, (8 * GIB,) * 2); {START}"),
+    ("other-process-memory", "holds 15.9", {}, {}, beside_a_neighbour(16000, "start()")),
+    ("other-process-memory", "holds", {}, {}, beside_a_neighbour(15600, CUDNN)),
+    ("own-preallocation", "GPUGUARD_GROWTH", {}, {"GPUSIM_TRAITS": "host-pids"}, ARENA + CUDNN),
+    ("limit-too-small", "512 MiB", {}, {"limit": "512M"}, CUDNN),
+    ("limit-too-small", "context", {}, {"limit": "100M"}, START),
+    ("cudnn-not-found", "libcudnn.so.8, only", {}, {}, "start(); CDLL('libcudnn.so.8')"),
+    ("cudnn-dependency-missing", "libcublas.so.11", {f"{LIBRARIES}/libcudnn_cnn.so.9": FIXTURES / "libcudnn_cnn.so.9"}, {}, "CDLL('libcudnn_cnn.so.9')"),
+    ("cudnn-mixed-sublibs", "/other/libcudnn_ops.so.9", {"/other/libcudnn_ops.so.9": FIXTURES / "libinterposer.so"}, failing(1002, "cudnnCreate"), f"CDLL('/other/libcudnn_ops.so.9'); {CUDNN}"),
+    ("nvjitlink-mismatch", "__nvJitLinkComplete_12_4", {}, {}, f"CDLL('{FIXTURES}/libcusparse.so.12')"),
+    ("cublaslt-mismatch", "/b/libcublasLt.so.12", {"/a/libcublas.so.12": FIXTURES / "private/libcublas.so.12", "/b/libcublasLt.so.12": FIXTURES / "libinterposer.so"}, {}, "CDLL('/b/libcublasLt.so.12'); create_handle('/a/libcublas.so.12', 'cublasCreate_v2')"),
+    ("no-nvidia-gpu", "PCI", NO_CARD, DEAD, START),
+    ("bad-setting", "8192M", {}, {"limit": "8192"}, START),
+]
+# fmt: on
+
+
+def run_staged(machine, changes, settings, command, base=None):
+    environment = machine.environment(**({"LD_LIBRARY_PATH": LIBRARIES, "log_format": "json"} | settings))
+    inside = ["env", "-i", *(f"{name}={value}" for name, value in environment.items()), *command]
+    files = (base or healthy()) | changes
+    return machine.run(staged(machine.folder, files, inside), status=None, LD_PRELOAD=None)
+
+
+def best_cause(machine, changes, settings, code, base=None):
+    result = run_staged(machine, changes, settings, script(code), base)
+    assert result.events("diagnosis"), result
+    return result.events("diagnosis")[0]
+
+
+@pytest.mark.parametrize(
+    ("cause", "says", "changes", "settings", "code"), CASES, ids=[case[0] for case in CASES]
+)
+def test_the_best_cause_comes_first(machine, cause, says, changes, settings, code):
+    found = best_cause(machine, changes, settings, code)
+    assert found["cause"] == cause
+    assert says in found["evidence"] + found["fix"]
+
+
+def test_report_of_a_second_session_on_a_jetson_tx2(machine):
+    low = {"/proc/meminfo": "MemTotal: 8039124 kB\nMemFree: 310000 kB\nMemAvailable: 420000 kB\n"}
+    settings = failing(999, "cuDevicePrimaryCtxRetain") | {"GPUSIM_TRAITS": "integrated,no-nvml"}
+    found = best_cause(machine, JETSON | low, settings, START)
+    assert (found["cause"], found["certainty"]) == ("unified-memory-exhausted", "likely")
+    assert "GPUGUARD_GROWTH" in found["fix"]
+
+
+def test_report_of_two_k80s_whose_context_fails_with_801(machine):
+    settings = failing(801, "cuDevicePrimaryCtxRetain") | {"GPUSIM_CARDS": "12G,12G"}
+    found = best_cause(
+        machine, {"/proc/driver/nvidia/version": banner("396.26")}, settings, START, healthy("410.48")
+    )
+    assert (found["cause"], found["certainty"]) == ("driver-version-skew", "certain")
+    assert re.search("410.48.*396.26", found["evidence"])
+
+
+def test_report_of_a_stray_libcuda_on_aws(machine):
+    stray = {f"{LIBRARIES}/libcuda.so.375.39": None, f"{LIBRARIES}/libcuda.so.1": SIMULATOR / "libcuda.so.1"}
+    found = best_cause(machine, stray, failing(100), START, healthy("375.39"))
+    assert (found["cause"], found["certainty"]) == ("libcuda-stray-copy", "likely")
+    assert f"{LIBRARIES}/libcuda.so.1" in found["evidence"]
+
+
+def test_report_of_an_old_cudnn_on_a_jetson_tx1(machine):
+    result = run_staged(machine, JETSON, {"GPUSIM_CUDNN_VERSION": 7301}, script(TURN_DOWN))
+    [found] = result.events("diagnosis")
+    assert (found["cause"], result.events("failed")) == ("cudnn-too-old", [])
+    assert f"7.3.1 is loaded from {LIBRARIES}/libcudnn.so.9" in found["evidence"]
+
+
+def test_report_of_a_device_name_in_cuda_visible_devices(machine):
+    found = best_cause(machine, {}, {}, "os.environ['CUDA_VISIBLE_DEVICES'] = '/gpu:0'; start()")
+    assert (found["cause"], found["certainty"]) == ("cvd-hides-all", "certain")
+
+
+def test_report_of_cudnn_after_an_arena_which_growth_cures(machine):
+    found = best_cause(machine, {}, {}, ARENA + CUDNN)
+    assert (found["cause"], found["certainty"]) == ("own-preallocation", "certain")
+    assert machine.python(ARENA + CUDNN, growth="on").err == ""
+
+
+# fmt: off
+UNKNOWN = {
+    "a healthy machine": ({}, failing(999), START),
+    "nothing readable": ({name: None for name in healthy() if not name.startswith((LIBRARIES, GPU))}, failing(999, nvml=999), START),
+    "a sleeping laptop GPU": ({f"{GPU}/config": b"\xff\xff", f"{GPU}/power/runtime_status": "suspended\n"}, failing(999), START),
+    "one card of two denied": ({"/dev/nvidia1": 0o060}, failing(999), START),
+    "a compat library on a data-centre card": (compat("595.45.04"), failing(999) | COMPAT_FIRST, START),
+    "versions that differ only in spelling": ({"/proc/driver/nvidia/version": banner("580.65.6")}, failing(999), START),
+    "a cuDNN error with memory to spare": ({}, failing(4000, "cudnnCreate"), CUDNN),
+}
+# fmt: on
+
+
+@pytest.mark.parametrize("case", UNKNOWN)
+def test_without_evidence_the_cause_is_unknown_and_the_facts_are_shown(machine, case):
+    found = best_cause(machine, *UNKNOWN[case])
+    assert (found["cause"], found["certainty"]) == ("unknown", "likely")
+    assert re.search("libcuda: /.*last calls: cuInit=", found["evidence"])
+
+
+HEALTHY = {
+    "several names": "\nfor name in 'libcuda.so', 'libcuda.so.1', 'libcudnn.so.8', 'libcudnn.so.9':\n"
+    "    try: CDLL(name)\n    except OSError: pass",
+    "a library that is closed again": "import _ctypes; _ctypes.dlclose(CDLL('libcudnn.so.9')._handle)",
+    "NVML fails but CUDA works": "CDLL('libnvidia-ml.so.1').nvmlInit_v2(); start()",
+    "code for another card is tried first": f"{LOAD_MODULE}; {LOAD_MODULE}",
+}
+
+
+@pytest.mark.parametrize("case", HEALTHY)
+def test_a_failure_that_the_program_gets_over_is_no_fault(machine, case):
+    settings = {"GPUSIM_FAIL": "nvmlInit=9,cuModuleLoadData=209@1"}
+    result = run_staged(machine, {}, settings, script(HEALTHY[case]))
+    assert (result.status, result.err) == (0, "")
+
+
+def test_looking_for_a_driver_on_a_machine_with_no_card_is_no_fault(machine):
+    assert (
+        run_staged(machine, NO_CARD | NO_LIBCUDA, DEAD, script("try: cuda()\nexcept OSError: pass")).err == ""
+    )
+
+
+def test_a_program_that_uses_only_nvml_learns_why_it_failed(machine):
+    skew = {"/proc/driver/nvidia/version": banner("550.90.07")}
+    result = run_staged(
+        machine, skew, failing(18, "nvmlInit"), script("CDLL('libnvidia-ml.so.1').nvmlInit_v2()")
+    )
+    assert [(event["call"], event["code"]) for event in result.events("failed")] == [("nvmlInit", 18)]
+    assert result.events("diagnosis")[0]["cause"] == "driver-version-skew"
+
+
+def test_a_probe_that_hangs_neither_hangs_the_program_nor_shows_to_it(machine):
+    code = """
+        import signal
+        signal.signal(signal.SIGCHLD, lambda *_: print('SIGCHLD'))
+        os.register_at_fork(before=lambda: print('fork'))
+        print(start(), open(f'/proc/self/task/{os.getpid()}/children').read())
+    """
+    result = machine.python(code, GPUSIM_FAIL="nvmlInit=9999", CUDA_VISIBLE_DEVICES="-1")
+    assert result.words == ["100"]
+    assert "cvd-hides-all" in result.err
+
+
+def test_the_text_form_has_cause_fix_and_the_python_line(machine):
+    (machine.folder / "träin.py").write_text(
+        "import client\n\ndef main():\n    client.cuda().cuInit(0)\n\nmain()\n"
+    )
+    lines = machine.run([sys.executable, "träin.py"], CUDA_VISIBLE_DEVICES="/gpu:0").err.splitlines()
+    assert lines[1:3] == [
+        '  cause:  CUDA_VISIBLE_DEVICES="/gpu:0" hides the only GPU (cvd-hides-all)',
+        "  fix:    use an index: CUDA_VISIBLE_DEVICES=0",
+    ]
+    assert re.match(r"  from:   .*träin.py:4 in main -> ", lines[3])
+
+
+def doctor(machine, changes, settings, *arguments):
+    return run_staged(machine, changes, settings | {"LD_PRELOAD": None}, [COMMAND, "doctor", *arguments])
+
+
+@pytest.mark.parametrize("changes", [{}, {f"{LIBRARIES}/libcudnn.so.9": None}], ids=["with cuDNN", "without"])
+def test_doctor_passes_a_healthy_machine(machine, changes):
+    result = doctor(machine, changes, {}, "--json")
+    assert (result.status, json.loads(result.out)["findings"]) == (0, [])
+    assert json.loads(result.out)["facts"]["module"] == DRIVER
+
+
+def test_doctors_checklist_fits_a_screen_and_holds_no_secret(machine):
+    settings = failing(803, nvml=18) | {"HOME": LIBRARIES, "API_TOKEN": "hunter2"}
+    result = doctor(machine, {"/proc/driver/nvidia/version": banner("550.90.07")}, settings)
+    assert result.status == 1
+    assert re.search(r"FAIL driver.*\(driver-version-skew\)\n  fix: ", result.out, re.S)
+    assert len(result.out.splitlines()) <= 24
+    assert not re.search(f"hunter2|{LIBRARIES}/libcuda|\x1b", result.out)
+
+
+def test_doctor_gives_up_on_a_driver_that_hangs(machine):
+    result = doctor(machine, {}, failing(9999), "--json", "--timeout", "1")
+    report = json.loads(result.out)
+    assert (result.status, report["findings"][0]["cause"]) == (1, "unknown")
+    assert report["checks"] == [{"name": "driver", "state": "failed", "detail": "no answer in 1 s"}]
+
+
+@pytest.mark.parametrize(
+    ("code", "status", "causes"),
+    [
+        ("print('output'); os.environ['CUDA_VISIBLE_DEVICES'] = '7'; start()", 1, ["cvd-out-of-range"]),
+        ("start()", 0, []),
+        ("raise SystemExit(3)", 1, []),
+    ],
+)
+def test_doctor_explains_a_command_in_its_own_environment(machine, code, status, causes):
+    result = doctor(machine, {}, {}, "--json", "--", *script(code))
+    assert (result.status, [found["cause"] for found in json.loads(result.out)["findings"]]) == (
+        status,
+        causes,
+    )

@@ -1,0 +1,84 @@
+"""Causes named with NVIDIA's real libraries, and Python lines on each CPython."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+from harness import CACHE, script
+from real import RUNTIME_13, framework, on_real_driver, static_program
+
+COUNT_DEVICES = script(f"print(CDLL('{RUNTIME_13}/libcudart.so.13').cudaGetDeviceCount(byref(c_void_p())))")
+OLD_DRIVER = CACHE / "driver-575/cuda-compat"
+
+needs_no_gpu = pytest.mark.skipif(Path("/proc/driver/nvidia").exists(), reason="this machine has a driver")
+
+
+def outcome(machine, command, **settings):
+    result = on_real_driver(machine, command, log_format="json", **settings)
+    return result.words, [(event["cause"], event["certainty"]) for event in result.events("diagnosis")]
+
+
+@needs_no_gpu
+def test_no_driver(machine):
+    assert outcome(machine, COUNT_DEVICES, driver=None) == (["35"], [("libcuda-missing", "certain")])
+
+
+def test_the_toolkits_stub(machine):
+    shutil.copy(next(CACHE.glob("stub/targets/*/lib/stubs/libcuda.so")), machine.folder / "libcuda.so.1")
+    assert outcome(machine, COUNT_DEVICES, driver=machine.folder) == (["34"], [("stub-libcuda", "certain")])
+
+
+@pytest.mark.parametrize("is_static", [False, True], ids=["shared", "static"])
+def test_runtime_13_on_driver_575(machine, is_static):
+    command = [static_program(machine)] if is_static else COUNT_DEVICES
+    assert outcome(machine, command, driver=OLD_DRIVER) == (["35"], [("driver-too-old", "certain")])
+
+
+@needs_no_gpu
+def test_the_real_driver_with_no_card(machine):
+    assert outcome(machine, COUNT_DEVICES) == (["100"], [("no-nvidia-gpu", "certain")])
+
+
+@pytest.mark.parametrize("handling", ["raise", "pass"])
+def test_pytorch_with_too_old_a_cudnn(machine, handling):
+    code = f"""
+        import torch
+        try:
+            torch.backends.cudnn.version()
+        except RuntimeError as error:
+            print('incompatibility' in str(error))
+            {handling}
+    """
+    old = CACHE / "cudnn-9.2/nvidia/cudnn/lib/libcudnn.so.9"
+    result = framework(machine, code, [old], log_format="json", status=None)
+    [found] = result.events("diagnosis")
+    assert (result.words, found["cause"]) == (["True"], "cudnn-too-old")
+    assert f"9.2.1 is loaded from {old}, but PyTorch wants 9.10" in found["evidence"]
+
+
+def test_pytorch_with_its_own_cudnn_is_no_fault(machine):
+    result = framework(machine, "import torch; print(torch.backends.cudnn.version())")
+    assert (result.words, result.err) == (["91002"], "")
+
+
+@pytest.mark.parametrize("version", ["3.9", "3.10", "3.12", "3.13", "3.14", "3.15"])
+@pytest.mark.parametrize("loader", ["CDLL", "PyDLL"], ids=["without the GIL", "with it"])
+def test_the_stack_has_python_lines(machine, version, loader):
+    (machine.folder / "job.py").write_text(f"""import ctypes
+class Modèle:
+    def __init__(self):
+        unused = 1
+        ctypes.{loader}('libcuda.so.1').cuInit(7)
+
+def steps():
+    yield list(map(lambda _: Modèle(), [1]))
+next(steps())
+""")
+    result = machine.run([CACHE / f"python-{version}/bin/python", "job.py"], log_format="json")
+    lines = [frame.rpartition("/")[2] for frame in result.events("failed")[0]["stack"] if ".py:" in frame]
+    assert lines == [
+        "job.py:5 in __init__",
+        "job.py:8 in <lambda>",
+        "job.py:8 in steps",
+        "job.py:9 in <module>",
+    ]
