@@ -23,6 +23,9 @@ target_compile_definitions(headers::spdlog INTERFACE SPDLOG_FMT_EXTERNAL SPDLOG_
 find_headers(json nlohmann/json.hpp)
 find_headers(robin_map tsl/robin_map.h)
 find_headers(cli11 CLI/CLI.hpp)
+find_headers(event event2/http.h)
+find_headers(event_config event2/event-config.h)
+find_library(event_LIBRARY libevent.a REQUIRED)
 find_headers(unwind libunwind-common.h)
 find_library(unwind_LIBRARY libunwind.so.8 REQUIRED)
 

@@ -41,6 +41,7 @@ struct Incident {
   bool is_integrated = false;
   std::optional<MemoryFigures> memory;
   Bytes largest_allocation = 0;
+  Bytes awaited = 0;                    // the free memory that GPUGUARD_WAIT waited for in vain
   std::optional<Bytes> refusing_limit;  // if gpuguard refused memory inside the call
 
   std::optional<Version> driver_cuda;
@@ -126,6 +127,7 @@ struct NvmlCard {
   std::string uuid;
   bool is_lost = false;
   std::optional<MemoryFigures> memory;
+  Bytes reserved = 0;  // the part of the total that the driver keeps
   std::vector<ProcessUse> processes;
   bool is_exclusive = false;
   bool is_prohibited = false;

@@ -1,5 +1,6 @@
 // Takes GPU memory until it is refused. It finds the driver as the CUDA runtime does, with dlopen and dlsym.
 // With --probe, it only tells by its exit status whether CUDA starts.
+// With --hold, it keeps the memory until its input ends, so that gpuguard top has something to show.
 #include <cuda.h>
 #include <dlfcn.h>
 
@@ -28,4 +29,5 @@ int main(int argc, char** argv) {
   std::size_t taken = 0;
   for (CUdeviceptr block = 0; FIND(driver, cuMemAlloc_v2)(&block, kStep) == CUDA_SUCCESS;) taken += kStep;
   std::printf("fill_card: out of memory after %zu MiB\n", taken >> 20);
+  if (argc > 1 && std::string_view(argv[1]) == "--hold") std::getchar();
 }

@@ -5,33 +5,11 @@
 #include <algorithm>
 #include <optional>
 
+#include "policy/decimal.h"
 #include "policy/text.h"
 
 namespace gpuguard {
 namespace {
-
-using Wide = unsigned __int128;
-
-// Exact, where a double would lose bytes and strtod would follow the host's locale.
-struct Decimal {
-  Wide digits = 0;
-  Bytes scale = 1;
-};
-
-Decimal parse_decimal(std::string_view text) {
-  constexpr Bytes kFinestScale = 10'000'000'000'000'000;
-  const auto point = text.find('.');
-  if (text.empty() || text == "." || point != text.rfind('.'))
-    throw BadValue("it is not a size or a fraction");
-  Decimal number;
-  for (std::size_t i = 0; i < text.size() && number.scale < kFinestScale; ++i) {
-    if (i == point) continue;
-    number.digits = number.digits * 10 + static_cast<unsigned>(text[i] - '0');
-    if (i > point) number.scale *= 10;
-    if (number.digits / number.scale > kUnlimited) throw BadValue("the size does not fit in 64 bits");
-  }
-  return number;
-}
 
 std::optional<Bytes> unit_size(std::string_view unit) {
   if (unit == "b") return 1;
@@ -44,7 +22,7 @@ std::optional<Bytes> unit_size(std::string_view unit) {
 }
 
 Bytes size_of(Decimal number, Bytes unit) {
-  const Wide size = number.digits / number.scale * unit + number.digits % number.scale * unit / number.scale;
+  const Wide size = number.times(unit);
   if (size > kUnlimited) throw BadValue("the size does not fit in 64 bits");
   return static_cast<Bytes>(size);
 }
@@ -57,8 +35,10 @@ Amount Amount::parse(std::string_view text) {
   if (text.find(',') != std::string_view::npos) {
     throw BadValue("a number cannot hold a comma; write decimals with a point");
   }
-  const auto digits = text.substr(0, text.find_first_not_of("0123456789."));
-  const Decimal number = parse_decimal(digits);
+  const auto digits = text.substr(0, text.find_first_not_of(kNumberCharacters));
+  const auto parsed = Decimal::parse(digits);
+  if (!parsed) throw BadValue("it is not a size or a fraction");
+  const Decimal number = *parsed;
   const auto typed_unit = cleaned(text.substr(digits.size()));
   const std::string unit = lower_case(typed_unit);
 

@@ -2,55 +2,61 @@
 // So a set of allocations costs the distinct blocks that their addresses touch.
 #pragma once
 
+#include <algorithm>
+#include <utility>
+
 #include "policy/bytes.h"
 #include "policy/flat_map.h"
 
 namespace gpuguard {
 
 inline constexpr Bytes kBlock = 2 * kMiB;
+inline constexpr Bytes kAlignment = 512;
 inline constexpr Bytes kLargestPacked = kMiB;
 
 class Blocks {
  public:
   // Returns the size of the blocks that only this allocation touches. `size` is above 0.
   Bytes add(std::uint64_t address, Bytes size) {
-    const Bytes cost = count(address, size, [&](std::uint64_t block) { return ++sharers_[block] == 1; });
-    slack_ += cost - size;
-    return cost;
+    return count(address, size,
+                 [&](std::uint64_t block, std::uint32_t part) { return (filled_[block] += part) == part; });
   }
 
   // Returns the size of the blocks that fall empty.
   Bytes remove(std::uint64_t address, Bytes size) {
-    const Bytes freed = count(address, size, [&](std::uint64_t block) {
-      const auto found = sharers_.find(block);
-      if (--found.value() > 0) return false;
-      sharers_.erase(found);
+    return count(address, size, [&](std::uint64_t block, std::uint32_t part) {
+      const auto found = filled_.find(block);
+      if ((found.value() -= part) > 0) return false;
+      filled_.erase(found);
       return true;
     });
-    slack_ -= freed - size;
-    return freed;
   }
 
-  // Whether the driver might place this allocation in blocks that are already paid for.
-  [[nodiscard]] bool may_absorb(Bytes size) const { return size <= kLargestPacked && size <= slack_; }
+  // Whether the driver might place this allocation in a block that is already paid for. It looks at each.
+  [[nodiscard]] bool may_absorb(Bytes size) const {
+    return size <= kLargestPacked && std::any_of(filled_.begin(), filled_.end(), [&](const auto& block) {
+             return block.second + size <= kBlock;
+           });
+  }
 
-  [[nodiscard]] std::size_t partly_filled() const { return sharers_.size(); }
+  [[nodiscard]] std::size_t partly_filled() const { return filled_.size(); }
 
  private:
   // Only the first and the last block can be shared, and only if the allocation does not fill them.
   static Bytes count(std::uint64_t address, Bytes size, auto is_sole_user) {
+    const std::uint64_t end = address + size;
     const std::uint64_t first = address / kBlock;
-    const std::uint64_t last = (address + size - 1) / kBlock;
-    const bool shares_head = address % kBlock != 0;
-    const bool shares_tail = (address + size) % kBlock != 0;
+    const std::uint64_t last = (end - 1) / kBlock;
+    // Allocations are aligned, so the bytes up to the next one are spoken for too.
+    const auto part = [](Bytes bytes) { return static_cast<std::uint32_t>(round_up(bytes, kAlignment)); };
+    if (first == last) return size == kBlock || is_sole_user(first, part(size)) ? kBlock : 0;
     std::uint64_t blocks = last - first + 1;
-    if (shares_head && !is_sole_user(first)) --blocks;
-    if (shares_tail && !(shares_head && first == last) && !is_sole_user(last)) --blocks;
+    if (address % kBlock != 0 && !is_sole_user(first, part(kBlock - address % kBlock))) --blocks;
+    if (end % kBlock != 0 && !is_sole_user(last, part(end % kBlock))) --blocks;
     return blocks * kBlock;
   }
 
-  FlatMap<std::uint64_t, std::uint32_t> sharers_;
-  Bytes slack_ = 0;
+  FlatMap<std::uint64_t, std::uint32_t> filled_;
 };
 
 struct Extent {
@@ -65,7 +71,7 @@ class ImaginedAddresses {
   Extent next(Bytes size, const Blocks& among) {
     constexpr std::size_t kUnpackedBlocks = 16;
     if (size > kLargestPacked) return {take_blocks(size), round_up(size, kBlock)};
-    size = round_up(size, 512);
+    size = round_up(size, kAlignment);
     if (size > open_end_ - open_ || among.partly_filled() < kUnpackedBlocks) {
       open_ = take_blocks(size);
       open_end_ = open_ + kBlock;

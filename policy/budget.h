@@ -7,6 +7,7 @@
 #include <string_view>
 
 #include "policy/bytes.h"
+#include "policy/ledger/share.h"
 
 namespace gpuguard {
 
@@ -31,63 +32,109 @@ class Budget {
  public:
   explicit Budget(Bytes limit) : limit_(limit) {}
 
-  [[nodiscard]] Bytes limit() const { return limit_; }
+  // From now on the limit is the job's, and its other processes spend it too.
+  void share_through(ledger::Share& share) { share_ = &share; }
+
+  // These two are safe to read without the lock.
+  [[nodiscard]] Bytes limit() const { return limit_.load(std::memory_order_relaxed); }
+  [[nodiscard]] Bytes peak() const { return peak_.load(std::memory_order_relaxed); }
+
   [[nodiscard]] Bytes held(Kind kind) const { return by_kind_[static_cast<std::size_t>(kind)]; }
   // Set aside for driver calls that are under way.
   [[nodiscard]] Bytes in_transit() const { return in_transit_; }
   [[nodiscard]] Bytes used() const { return held_ + in_transit_; }
-  [[nodiscard]] Bytes remaining() const { return minus(limit_, used()); }
-  [[nodiscard]] bool is_overdrawn() const { return used() > limit_; }
   // Everything ever reserved or charged. Two readings bound what was taken between them.
   [[nodiscard]] Bytes turnover() const { return turnover_; }
-  // Safe to read without the lock.
-  [[nodiscard]] Bytes peak() const { return peak_.load(std::memory_order_relaxed); }
+
+  // These four look at the job's ledger.
+  void follow_limit() {
+    if (share_ != nullptr) limit_.store(share_->limit(), std::memory_order_relaxed);
+  }
+  Bytes used_by_job(bool forgets_the_dead = false) {
+    follow_limit();
+    if (share_ != nullptr && forgets_the_dead) share_->sweep_if_stale();
+    return used() + (share_ != nullptr ? share_->held_by_others() : 0);
+  }
+  Bytes remaining() {
+    const Bytes spent = used_by_job();
+    return minus(limit(), spent);
+  }
+  bool is_overdrawn() {
+    const Bytes spent = used_by_job();
+    return spent > limit();
+  }
 
   [[nodiscard]] bool try_reserve(Bytes size) {
-    if (size > remaining()) return false;
+    if (!try_cover(size)) return false;
     in_transit_ += size;
     turnover_ += size;
     return true;
   }
 
-  void cancel(Bytes reserved) { in_transit_ -= reserved; }
+  void cancel(Bytes reserved) {
+    in_transit_ -= reserved;
+    publish();
+  }
 
   // Turns a reservation into a charge, unless the charge is larger and the difference does not fit.
   [[nodiscard]] bool try_settle(Bytes reserved, Kind kind, Bytes size) {
-    if (minus(size, reserved) > remaining()) return false;
-    cancel(reserved);
+    if (!try_cover(minus(size, reserved))) return false;
+    in_transit_ -= reserved;
     turnover_ -= std::min(reserved, size);
-    charge(kind, size);
+    add(kind, size);
+    // Most small allocations cost nothing. Keeping their block claimed spares the ledger two writes for each.
+    publish(size == 0 ? kMostSpare : 0);
     return true;
   }
 
   // For memory that is already taken, so it may pass the limit.
-  void charge(Kind kind, Bytes size) {
+  void charge(Kind kind, Bytes size) { correct(kind, 0, size); }
+  void refund(Kind kind, Bytes size) { correct(kind, size, 0); }
+
+  // Replaces a charge of `before` by one of `now`.
+  void correct(Kind kind, Bytes before, Bytes now) {
+    subtract(kind, minus(before, now));
+    add(kind, minus(now, before));
+    publish();
+  }
+
+  // Turns a charge back into a reservation, to be cancelled once the driver has freed the memory.
+  void unsettle(Kind kind, Bytes size) {
+    subtract(kind, size);
+    in_transit_ += size;
+  }
+
+ private:
+  static constexpr Bytes kAlwaysCheckFrom = 64 * kMiB;
+  static constexpr Bytes kMostSpare = 4 * kMiB;
+
+  bool try_cover(Bytes more) {
+    const Bytes needed = plus(used(), more);
+    if (more == 0 || (needed <= limit() && (share_ == nullptr || needed <= share_->held()))) return true;
+    if (share_ != nullptr && more >= kAlwaysCheckFrom) share_->check();
+    follow_limit();
+    return needed <= limit() && (needed <= share_->held() || share_->try_raise(needed, limit()));
+  }
+
+  void publish(Bytes spare = 0) {
+    if (share_ != nullptr && (share_->held() < used() || share_->held() - used() > spare))
+      share_->set(used());
+  }
+
+  void add(Kind kind, Bytes size) {
     by_kind_[static_cast<std::size_t>(kind)] += size;
     held_ += size;
     turnover_ += size;
     if (held_ > peak()) peak_.store(held_, std::memory_order_relaxed);
   }
 
-  void refund(Kind kind, Bytes size) {
+  void subtract(Kind kind, Bytes size) {
     by_kind_[static_cast<std::size_t>(kind)] -= size;
     held_ -= size;
   }
 
-  // Turns a charge back into a reservation, to be cancelled once the driver has freed the memory.
-  void unsettle(Kind kind, Bytes size) {
-    refund(kind, size);
-    in_transit_ += size;
-  }
-
-  // Replaces a charge of `before` by one of `now`.
-  void correct(Kind kind, Bytes before, Bytes now) {
-    refund(kind, minus(before, now));
-    charge(kind, minus(now, before));
-  }
-
- private:
-  Bytes limit_;
+  std::atomic<Bytes> limit_;
+  ledger::Share* share_ = nullptr;
   Bytes held_ = 0;
   Bytes in_transit_ = 0;
   Bytes turnover_ = 0;

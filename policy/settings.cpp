@@ -7,6 +7,8 @@
 #include <array>
 #include <initializer_list>
 
+#include "policy/duration.h"
+#include "policy/job.h"
 #include "policy/text.h"
 
 namespace gpuguard {
@@ -14,6 +16,7 @@ namespace {
 
 constexpr std::string_view kPrefix = "GPUGUARD_";
 constexpr std::size_t kLongestValue = 4096;
+constexpr std::size_t kLongestJobName = 128;
 constexpr std::size_t kLongestQuote = 200;
 
 // Each choice lists its spellings; the first is the one that an error shows.
@@ -42,6 +45,23 @@ constexpr std::array kSettings{
     Setting{"GPUGUARD_HEADROOM", [](auto value, Settings& into) { into.headroom = Amount::parse(value); },
             "512M", "0; with growth, 10% within 256 MiB to 1 GiB",
             "A size or a fraction of the budget to hide from the total and free figures"},
+    Setting{"GPUGUARD_SCOPE",
+            [](auto value, Settings& into) {
+              into.scope = choose<Scope>(
+                  value, {{"job", Scope::job}, {"process", Scope::process}, {"user", Scope::user}});
+            },
+            "process", "job", "Who shares a limit: job, process or user"},
+    Setting{"GPUGUARD_JOB",
+            [](auto value, Settings& into) {
+              if (value.size() > kLongestJobName)
+                throw BadValue(fmt::format("a name has at most {} bytes", kLongestJobName));
+              into.job = value;
+            },
+            "sweep-7", "the process tree", "A name. One user's processes with the same name are one job."},
+    Setting{"GPUGUARD_WAIT", [](auto value, Settings& into) { into.wait = parse_duration(value); }, "10m",
+            "no wait", "How long to wait at start for the card to have the limit free"},
+    Setting{"GPUGUARD_STATE_DIR", [](auto value, Settings& into) { into.state_folder = value; },
+            "/run/user/1000", "/dev/shm", "Where ledgers live, in a private folder for each user"},
     Setting{"GPUGUARD_LOG_LEVEL",
             [](auto value, Settings& into) {
               into.log_level = choose<LogLevel>(value, {{"trace", LogLevel::trace},
@@ -62,15 +82,6 @@ constexpr std::array kSettings{
             },
             "json", "text", "text or json"},
 };
-
-// Names that the interface reserves. Setting one is worth a warning only if it asks for something.
-constexpr std::array<std::string_view, 5> kReserved{"GPUGUARD_SCOPE", "GPUGUARD_JOB", "GPUGUARD_WAIT",
-                                                    "GPUGUARD_TRACE", "GPUGUARD_STATE_DIR"};
-
-void warn_of_reserved(std::string_view name, std::string_view value, Settings& into) {
-  if (name == "GPUGUARD_STATE_DIR" || (name == "GPUGUARD_SCOPE" && lower_case(value) == "process")) return;
-  into.warnings.push_back(fmt::format("{} has no effect in this version", name));
-}
 
 void warn_of_unknown(std::string_view name, Settings& into) {
   name = name.substr(0, kLongestQuote);
@@ -105,11 +116,15 @@ Settings read_settings(const char* const* environment) {
     if (value.empty()) continue;
     if (const auto* known = std::ranges::find(kSettings, name, &Setting::name); known != kSettings.end()) {
       apply(*known, value, settings);
-    } else if (std::ranges::count(kReserved, name) > 0) {
-      warn_of_reserved(name, value, settings);
-    } else {
+    } else if (name == "GPUGUARD_TRACE") {
+      settings.warnings.emplace_back("GPUGUARD_TRACE has no effect in this version");
+    } else if (name != kTreeVariable) {
       warn_of_unknown(name, settings);
     }
+  }
+  if (settings.wait.count() != 0 && !settings.limit.is_set()) {
+    settings.warnings.emplace_back(
+        "GPUGUARD_WAIT waits for a limit to be free, and GPUGUARD_LIMIT is not set");
   }
   return settings;
 }

@@ -1,6 +1,7 @@
 // The GPUGUARD_ variables. One table serves the library, the command's flags and its help.
 #pragma once
 
+#include <chrono>
 #include <optional>
 #include <span>
 #include <string>
@@ -13,12 +14,17 @@ namespace gpuguard {
 
 enum class Growth { off, on, paged };
 enum class LogLevel { trace, debug, info, warn, error, critical, off };  // in spdlog's order
+enum class Scope { job, process, user };
 enum class LogFormat { text, json };
 
 struct Settings {
   Limit limit;
   Growth growth = Growth::off;
   std::optional<Amount> headroom;
+  Scope scope = Scope::job;
+  std::string job;
+  std::chrono::milliseconds wait{0};
+  std::string state_folder;
   LogLevel log_level = LogLevel::warn;
   std::string log_file;
   LogFormat log_format = LogFormat::text;

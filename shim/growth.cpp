@@ -1,41 +1,29 @@
 #include "shim/growth.h"
 
 #include <fmt/format.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <array>
 
 #include "policy/growth.h"
+#include "shim/environment.h"
 #include "shim/loader/libraries.h"
 
 namespace gpuguard {
 namespace {
 
-// bash defines its own getenv and setenv, which are not ready before its main.
-const char* entry_for(std::string_view prefix) {
-  for (char** entry = environ; entry != nullptr && *entry != nullptr; ++entry) {
-    if (std::string_view(*entry).starts_with(prefix)) return *entry;
-  }
-  return nullptr;
-}
-
-std::string_view value_of(const GrowthSwitch& row) {
-  const std::string prefix = std::string(row.variable) + '=';
-  const char* entry = entry_for(prefix);
-  return entry == nullptr ? "" : entry + prefix.size();
-}
+std::string_view value_of(const GrowthSwitch& row) { return environment_value(row.variable); }
 
 bool set_unless_chosen(const GrowthSwitch& row) {
   if (!value_of(row).empty()) return false;
-  reinterpret_cast<decltype(&setenv)>(next_definition("setenv"))(row.variable, row.value, 1);
+  set_environment(row.variable, row.value);
   return true;
 }
 
 }  // namespace
 
 void set_growth_switches_at_load() {
-  const std::array<const char*, 2> only_growth{entry_for("GPUGUARD_GROWTH="), nullptr};
+  const std::array<const char*, 2> only_growth{environment_entry("GPUGUARD_GROWTH"), nullptr};
   if (only_growth[0] == nullptr || read_settings(only_growth.data()).growth == Growth::off) return;
   for (const GrowthSwitch& row : growth_switches()) set_unless_chosen(row);
 }

@@ -8,15 +8,17 @@
 #include <cerrno>
 
 #include "shim/books/cards.h"
+#include "shim/books/job.h"
 #include "shim/explain/history.h"
 #include "shim/growth.h"
+#include "shim/log/output.h"
 
 namespace gpuguard {
 namespace {
 
 bool asks_for_policy(const Settings& settings) {
   return settings.limit.is_set() || settings.growth != Growth::off || settings.headroom ||
-         settings.log_level <= LogLevel::info || !settings.errors.empty();
+         !settings.job.empty() || settings.log_level <= LogLevel::info || !settings.errors.empty();
 }
 
 // pthread_exit and cancellation unwind with the host's libgcc, but reach our frames through our static copy,
@@ -29,14 +31,16 @@ void prime_unwinder() {
 void after_fork_in_child() {
   the_session.abandon();
   the_history.abandon();
+  ledger::Share::close_inherited();
   ++context_generation;
 }
 
-[[gnu::constructor]] void at_load() {
+[[gnu::constructor]] void at_load(int argc, char** argv) {
   const int saved_errno = errno;
   next_loader();
   pthread_atfork(nullptr, nullptr, after_fork_in_child);
   set_growth_switches_at_load();
+  mark_process_tree({argv, static_cast<std::size_t>(argc)});
   errno = saved_errno;
 }
 
@@ -46,6 +50,7 @@ void after_fork_in_child() {
   try {
     ending->log.report_folded();
     report_peaks();
+    leave_job();
   } catch (const std::exception&) {  // Out of host memory: the exit goes on without the summary.
   }
 }
@@ -53,7 +58,12 @@ void after_fork_in_child() {
 }  // namespace
 
 Session::Session()
-    : pid(getpid()), settings(read_settings(environ)), has_policy(asks_for_policy(settings)), log(settings) {
+    : pid(getpid()),
+      settings(read_settings(environ)),
+      job(own_job(settings)),
+      state_folder(settings.state_folder.empty() ? "" : absolute(settings.state_folder)),
+      has_policy(asks_for_policy(settings)),
+      log(settings) {
   prime_unwinder();
 }
 

@@ -3,6 +3,7 @@
 
 #include <sys/types.h>
 
+#include "policy/job.h"
 #include "policy/settings.h"
 #include "shim/books/books.h"
 #include "shim/lazy.h"
@@ -15,6 +16,8 @@ struct Session {
 
   const pid_t pid;
   const Settings settings;
+  const JobName job;
+  const std::string state_folder;
   // Without a policy no handler runs, and each call goes straight to the driver.
   const bool has_policy;
   Log log;

@@ -4,4 +4,7 @@ from harness import Machine
 
 @pytest.fixture
 def machine(tmp_path):
-    return Machine(tmp_path)
+    machine = Machine(tmp_path)
+    yield machine
+    for worker in machine.workers:
+        worker.kill()

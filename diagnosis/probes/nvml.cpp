@@ -89,6 +89,9 @@ NvmlCard read_card(const NvmlLibrary& library, unsigned index) {
   if (nvmlMemory_t memory{}; NVML(nvmlDeviceGetMemoryInfo, device, &memory) == NVML_SUCCESS) {
     card.memory = {memory.free, memory.total};
   }
+  nvmlMemory_v2_t detailed{};
+  detailed.version = nvmlMemory_v2;
+  if (NVML(nvmlDeviceGetMemoryInfo_v2, device, &detailed) == NVML_SUCCESS) card.reserved = detailed.reserved;
   card.processes = processes_on(library, device);
   nvmlComputeMode_t mode = NVML_COMPUTEMODE_DEFAULT;
   NVML(nvmlDeviceGetComputeMode, device, &mode);

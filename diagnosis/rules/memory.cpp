@@ -38,6 +38,10 @@ bool holds_most(const Facts& facts) {
 
 std::string what_is_free(const Facts& facts) {
   const MemoryFigures memory = *card_memory(facts);
+  if (facts.incident.awaited != 0) {
+    return fmt::format("GPUGUARD_WAIT ran out before {} was free and promised to no other job ({} is free)",
+                       format_bytes(facts.incident.awaited), format_bytes(memory.free));
+  }
   return fmt::format("only {} of {} is free", format_bytes(memory.free), format_bytes(memory.total));
 }
 
@@ -55,7 +59,7 @@ Answer unified_memory(const Facts& facts) {
   const Kernel& kernel = facts.kernel;
   const Bytes free = std::min(kernel.memory_free.value_or(kUnlimited),
                               facts.incident.memory ? facts.incident.memory->free : kUnlimited);
-  if (!is_integrated(facts) || free >= kLittleSystemMemory ||
+  if (!is_integrated(facts) || (free >= kLittleSystemMemory && facts.incident.awaited == 0) ||
       !(may_be_about_memory(facts) || failed_with(facts, 999)))
     return {};
   const bool is_cache =

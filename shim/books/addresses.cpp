@@ -45,8 +45,8 @@ void Release::take_back() noexcept {
     enter(books_, address_, allocation_);
     if (is_pooled(allocation_.kind)) return;
     const Bytes cost = card_->blocks_of(allocation_.kind).add(address_, allocation_.size);
-    card_->budget.cancel(freed_);
     card_->budget.charge(allocation_.kind, cost);
+    card_->budget.cancel(freed_);
   } catch (const std::exception&) {  // Out of host memory: the block stays reserved for good.
   }
 }

@@ -31,8 +31,7 @@ CUresult admit_blocks(Context& context, Kind kind, Bytes size, auto take, auto e
   const auto estimate = [&] {
     const Bytes whole = round_up(size, kBlock);
     // Guessing wrong takes a free to undo, which could break a capture.
-    return Cost{blocks.may_absorb(size) && !in.is_capturing.load(std::memory_order_relaxed) ? 0 : whole,
-                whole};
+    return Cost{whole, [&, whole] { return !in.is_capturing && blocks.may_absorb(size) ? 0 : whole; }};
   };
   const auto settle = [&](Reservation& reservation) {
     const Locked locked(in.lock);

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
+#include "shim/books/job.h"
 #include "shim/loader/hook.h"
 #include "shim/log/calls.h"
 
@@ -14,7 +15,7 @@ Event refusal(Card& card, const char* call, Bytes requested) {
   std::unique_lock locked(books().lock);
   for (std::size_t kind = 0; kind < held.size(); ++kind)
     held[kind] = card.budget.held(static_cast<Kind>(kind));
-  const Bytes used = card.budget.used();
+  const Bytes used = card.budget.used_by_job();
   locked.unlock();
 
   std::vector<std::string> parts;
@@ -23,6 +24,7 @@ Event refusal(Card& card, const char* call, Bytes requested) {
   }
   const Bytes limit = card.budget.limit();
   const std::string by_kind = fmt::format("{}", fmt::join(parts, ", "));
+  const std::string others = other_holders(card);
   return {.level = LogLevel::warn,
           .name = "refused",
           .message = fmt::format(
@@ -34,14 +36,16 @@ Event refusal(Card& card, const char* call, Bytes requested) {
                      {"requested", requested},
                      {"used", used},
                      {"limit", limit},
-                     {"held", by_kind}},
-          .notes = {{"held", by_kind}},
+                     {"held", by_kind},
+                     {"others", others}},
+          .notes = {{"held", by_kind}, {"others", others}},
           .stack = Stack::capture()};
 }
 
 }  // namespace
 
 CUresult refuse(Card& card, Bytes requested) {
+  count_refusal(card, requested);
   InnerFailures::note_refusal(card.budget.limit());
   const char* call = active_hook(Api::driver)->base;
   session().log.write_folded(LogLevel::warn, fmt::format("{} was refused on GPU {}", call, card.ordinal()),

@@ -7,22 +7,29 @@
 namespace gpuguard {
 
 // How much the card's count will rise. Only the driver knows for sure, and only afterwards.
+template <class Least>
 struct Cost {
-  Bytes least;
   Bytes expected;
+  Least least;  // a function, called only near the limit
 };
+template <class Least>
+Cost(Bytes, Least) -> Cost<Least>;
+
+inline auto cost_between(Bytes least, Bytes expected) {
+  return Cost{expected, [least] { return least; }};
+}
 
 class Reservation {
  public:
-  // `estimate` runs under the lock. Near the limit, a call that may cost less than expected gets what is
-  // left.
+  // The estimate's two parts run under the lock. Near the limit, a call that may cost less than expected gets
+  // what is left.
   Reservation(Card& card, auto estimate) : card_(card) {
     const Locked locked(lock_);
-    const Cost cost = estimate();
+    const auto cost = estimate();
     size_ = card.budget.limit() == kUnlimited ? 0 : cost.expected;
     is_granted_ = card.budget.try_reserve(size_);
     if (!is_granted_) [[unlikely]] {
-      size_ = std::max(cost.least, std::min(card.budget.remaining(), cost.expected));
+      size_ = std::max<Bytes>(cost.least(), std::min(card.budget.remaining(), cost.expected));
       is_granted_ = card.budget.try_reserve(size_);
     }
     if (is_granted_) ++card.reservations_made;

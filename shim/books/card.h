@@ -6,6 +6,7 @@
 #include <array>
 #include <atomic>
 #include <list>
+#include <memory>
 
 #include "policy/blocks.h"
 #include "policy/budget.h"
@@ -60,20 +61,27 @@ struct CardFacts {
 struct Card {
   Card(const CardFacts& found, const Settings& settings)
       : facts(found),
-        view(View::of(settings, found.name, found.total)),
-        is_measured(view.is_limited() || settings.growth == Growth::paged ||
+        first_view(View::of(settings, found.name, found.total)),
+        is_measured(first_view.is_limited() || settings.growth == Growth::paged || !settings.job.empty() ||
                     settings.log_level <= LogLevel::info),
         // CUDA cannot start on a bad setting, but should a program get past that, it gets nothing.
-        budget(settings.errors.empty() ? view.limit : 0) {}
+        budget(settings.errors.empty() ? first_view.limit : 0) {}
 
   [[nodiscard]] int ordinal() const { return facts.name.ordinal; }
+  // With the limit as it is now.
+  [[nodiscard]] View view() const {
+    return {budget.limit(), std::min(first_view.headroom,
+                                     first_view.limit == budget.limit() ? kUnlimited : budget.limit() / 2)};
+  }
   Blocks& blocks_of(Kind kind) { return blocks[static_cast<std::size_t>(kind)]; }
 
   const CardFacts facts;
-  const View view;
+  const View first_view;
   const bool is_measured;
   Card* next = nullptr;  // Set before the card is published.
 
+  std::unique_ptr<ledger::Share> share;  // Null on a card that is not measured.
+  std::atomic<bool> has_waited = false;
   Budget budget;
   // Even an empty reservation stands for a call that may change the card.
   std::uint64_t reservations_made = 0;

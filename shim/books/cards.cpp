@@ -4,6 +4,7 @@
 #include <fmt/ranges.h>
 
 #include "shim/books/contexts.h"
+#include "shim/books/job.h"
 
 namespace gpuguard {
 namespace {
@@ -30,7 +31,7 @@ Card* known_card(CUdevice ordinal) {
 }
 
 void report_policy(const Card& card) {
-  const View& view = card.view;
+  const View view = card.view();
   std::string message =
       fmt::format("{} ({}, {}): {}", label(card), card.facts.name.uuid, format_bytes(card.facts.total),
                   view.is_limited() ? "limit " + format_bytes(view.limit) : "no limit");
@@ -55,6 +56,7 @@ void report_policy(const Card& card) {
       .is_integrated = attribute_of(ordinal, CU_DEVICE_ATTRIBUTE_INTEGRATED) != 0,
       .can_page = attribute_of(ordinal, CU_DEVICE_ATTRIBUTE_CONCURRENT_MANAGED_ACCESS) != 0};
   auto fresh = std::make_unique<Card>(facts, session().settings);
+  if (fresh->is_measured && session().settings.errors.empty()) join_job(*fresh);
   {
     const Locked locked(books().lock);
     if (Card* earlier = known_card(ordinal)) return earlier;
@@ -63,6 +65,7 @@ void report_policy(const Card& card) {
   }
   Card* card = fresh.release();
   report_policy(*card);
+  report_ledger_problem(*card);
   return card;
 }
 
@@ -120,7 +123,8 @@ void report_peaks() {
   for (const Card* card = books().cards; card != nullptr; card = card->next) {
     const Bytes peak = card->budget.peak();
     if (peak == 0) continue;
-    const auto of_limit = card->view.is_limited() ? " of its limit of " + format_bytes(card->view.limit) : "";
+    const auto of_limit =
+        card->view().is_limited() ? " of its limit of " + format_bytes(card->view().limit) : "";
     session().log.write({LogLevel::info,
                          "peak",
                          fmt::format("{} peaked at {}{}", label(*card), format_bytes(peak), of_limit),

@@ -17,12 +17,12 @@ void warn_if_limit_is_too_small(Card& card) {
   std::unique_lock locked(books().lock);
   const Bytes implicit = card.budget.held(Kind::implicit);
   locked.unlock();
-  if (implicit < card.view.limit) return;
+  if (implicit < card.view().limit) return;
   session().log.write_folded(LogLevel::warn, label(card) + " had too small a limit for a context", 0, [&] {
     Event event{LogLevel::warn, "problem", "every allocation on " + label(card) + " will be refused"};
     add_finding(event, {"limit-too-small", true,
                         fmt::format("the limit of {} is too small for a CUDA context, which takes {}",
-                                    format_bytes(card.view.limit), format_bytes(implicit)),
+                                    format_bytes(card.view().limit), format_bytes(implicit)),
                         "raise GPUGUARD_LIMIT"});
     return event;
   });

@@ -43,7 +43,6 @@ class Driver {
   OWN_CALL(cuDeviceGraphMemTrim);
   OWN_CALL(cuDevicePrimaryCtxGetState);
   OWN_CALL(cuDeviceTotalMem_v2);
-  OWN_CALL(cuDriverGetVersion);
   OWN_CALL(cuGraphExecDestroy);
   OWN_CALL(cuGraphUpload);
   OWN_CALL(cuMemAllocManaged);

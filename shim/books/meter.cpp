@@ -2,6 +2,7 @@
 
 #include "shim/books/cards.h"
 #include "shim/books/contexts.h"
+#include "shim/books/job.h"
 #include "shim/books/pools.h"
 #include "shim/books/streams.h"
 
@@ -87,6 +88,7 @@ void refresh(Card& card) {
   settle_pending_frees();
   reread_pools(card);
   if (card.is_measured) measure_implicit(card);
+  sweep_job(card);
 }
 
 }  // namespace
@@ -114,7 +116,7 @@ Bytes current_use(Card& card) {
     }
   }
   const Locked locked(books().lock);
-  return card.budget.used();
+  return card.budget.used_by_job(/*forgets_the_dead=*/true);
 }
 
 void make_room(Card& card) {

@@ -1,18 +1,12 @@
 // Measures what changes with no allocation call: implicit memory, and the reserves of pools.
 #pragma once
 
-#include <ctime>
 #include <optional>
 
+#include "policy/clock.h"
 #include "shim/books/card.h"
 
 namespace gpuguard {
-
-inline std::int64_t coarse_time_ms() {
-  timespec now;  // NOLINT(*member-init): this is on every allocation's path
-  clock_gettime(CLOCK_MONOTONIC_COARSE, &now);
-  return now.tv_sec * 1000 + now.tv_nsec / 1'000'000;
-}
 
 void measure(Card& card);
 void measure_unless_busy(Card& card);
@@ -26,7 +20,7 @@ inline void measure_if_due(Card& card) {
 // Has the next hook measure before it admits or reports anything.
 inline void measure_soon(Card& card) { card.next_measurement_ms = 0; }
 
-// What the card's budget has in use, as up to date as a memory query needs it.
+// What the job has in use on the card, as up to date as a memory query needs it.
 Bytes current_use(Card& card);
 
 // Before a refusal: gives back what pools hold idle, and measures again.

@@ -5,6 +5,7 @@
 
 #include "policy/visible_devices.h"
 #include "shim/books/cards.h"
+#include "shim/books/job.h"
 #include "shim/books/meter.h"
 
 namespace gpuguard {
@@ -42,14 +43,17 @@ std::optional<MemoryFigures> shown_through_nvml(nvmlDevice_t device, MemoryFigur
   const std::string_view uuid = buffer.data();
 
   if (Card* card = card_with(uuid)) {
-    if (!card->view.changes_figures()) return std::nullopt;
-    return card->view.shown({real.free, card->facts.total}, current_use(*card));
+    const Bytes used = current_use(*card);
+    if (!card->view().changes_figures()) return std::nullopt;
+    return card->view().shown({real.free, card->facts.total}, used);
   }
   const bool has_cuda_started = books().cards != nullptr;
   const CardName name{has_cuda_started ? -1 : ordinal_without_cuda(device, uuid), std::string(uuid)};
   real.total = total_as_cuda_has_it(device, real.total);
-  const View view = View::of(session().settings, name, real.total);
-  return view.changes_figures() ? std::optional(view.shown(real, 0)) : std::nullopt;
+  View view = View::of(session().settings, name, real.total);
+  const auto account = account_of_job(name, view.limit);
+  if (account) view.limit = account->limit;
+  return view.changes_figures() ? std::optional(view.shown(real, account ? account->used : 0)) : std::nullopt;
 }
 
 }  // namespace gpuguard

@@ -11,7 +11,7 @@ namespace gpuguard {
 bool should_page(Card& card, Bytes size) {
   const RelaxedCapture relaxed;
   const auto real = real_figures(card);
-  if (!real || !is_arena(size, card.view.shown(*real, current_use(card)).free)) return false;
+  if (!real || !is_arena(size, card.view().shown(*real, current_use(card)).free)) return false;
   if (!card.facts.can_page) {
     session().log.say_once(
         LogLevel::warn, "growth", label(card),

@@ -6,8 +6,6 @@
 namespace gpuguard {
 namespace {
 
-constexpr Bytes kGrowthStep = 32 * kMiB;
-
 class Reading {
  public:
   explicit Reading(const Pool& pool) : readings_before_(pool.readings.load(std::memory_order_acquire)) {
@@ -108,11 +106,6 @@ void return_to_pool(Pool& pool, Bytes size) {
   drop_if_finished(pool);
 }
 
-Cost cost_from(const Pool& pool, Bytes size) {
-  const Bytes beyond_idle = minus(size, minus(pool.charged, pool.live));
-  return {beyond_idle, beyond_idle == 0 ? 0 : round_up(size, kGrowthStep)};
-}
-
 bool settle_pooled(Pool& pool, Reservation& reservation, CUdeviceptr address, Bytes size) {
   std::optional<RelaxedCapture> relaxed;
   if (books().is_capturing) relaxed.emplace();
@@ -154,7 +147,7 @@ CUresult admit_graph(CUgraphExec graph, CUstream stream) {
       return try_charge(*pool, reservation, charge);
     };
     const CUresult result =
-        admit(*card, growth, [] { return Cost{0, 0}; }, upload, settle, [&] { make_room(*card); });
+        admit(*card, growth, [] { return cost_between(0, 0); }, upload, settle, [&] { make_room(*card); });
     if (result != CUDA_SUCCESS) return result;
   }
   return CUDA_SUCCESS;

@@ -18,7 +18,11 @@ void retire_pool(CUmemoryPool handle);
 void return_to_pool(Pool& pool, Bytes size);
 
 // Needs the lock.
-Cost cost_from(const Pool& pool, Bytes size);
+inline auto cost_from(const Pool& pool, Bytes size) {
+  constexpr Bytes kGrowthStep = 32 * kMiB;
+  const Bytes beyond_idle = minus(size, minus(pool.charged, pool.live));
+  return cost_between(beyond_idle, beyond_idle == 0 ? 0 : round_up(size, kGrowthStep));
+}
 
 // Enters an allocation that the pool has just made, unless the pool grew by more than fits.
 bool settle_pooled(Pool& pool, Reservation& reservation, CUdeviceptr address, Bytes size);

@@ -20,12 +20,18 @@ Diagnosis diagnose(const Incident& incident) {
   return diagnosis::diagnose(incident, {next_loader().open, next_dlsym(), next_loader().error});
 }
 
+// It keeps no reference: a program may close a libcuda that failed, and load another.
+std::optional<Version> driver_cuda() {
+  int version = history().driver_cuda;
+  const Library libcuda = Library::already_loaded("libcuda.so.1");
+  if (const auto ask = libcuda.function<decltype(cuDriverGetVersion)>("cuDriverGetVersion")) ask(&version);
+  return version > 0 ? std::optional(Version::of_cuda(version)) : std::nullopt;
+}
+
 void ask_driver(Incident& incident) {
   const Driver& calls = driver();
-  if (int version = 0; calls.cuDriverGetVersion(&version) == CUDA_SUCCESS && version > 0)
-    incident.driver_cuda = Version::of_cuda(version);
   int count = 0;
-  if (!incident.has_cuda_started || calls.cuDeviceGetCount(&count) != CUDA_SUCCESS) return;
+  if (calls.cuDeviceGetCount(&count) != CUDA_SUCCESS) return;
   incident.device_count = count;
   CUdevice current = 0;
   const bool has_context = calls.cuCtxGetDevice(&current) == CUDA_SUCCESS;
@@ -65,6 +71,7 @@ void add_unknown_cause(Event& failure, const Incident& incident, const Diagnosis
 Incident completed(Incident incident) {
   History& known = history();
   incident.has_cuda_started = known.has_cuda_started;
+  incident.awaited = known.awaited_in_vain.exchange(0);
   incident.largest_allocation = largest_allocation;
   if (const int starter = pid_that_started_cuda; starter != 0 && starter != getpid())
     incident.started_by_pid = starter;
@@ -78,11 +85,9 @@ Incident completed(Incident incident) {
       incident.cudnn_path = known.cudnn_path;
     }
   }
-  // Asking a driver that is not there would have its absence remembered.
-  if (Library::already_loaded("libcuda.so.1") || known.has_tried_init) {
-    const OwnCalls own(Api::driver);
-    ask_driver(incident);
-  }
+  const OwnCalls own(Api::driver);
+  incident.driver_cuda = driver_cuda();
+  if (incident.has_cuda_started) ask_driver(incident);
   return incident;
 }
 

@@ -4,6 +4,7 @@
 #include <limits>
 
 #include "shim/books/cards.h"
+#include "shim/books/job.h"
 #include "shim/books/meter.h"
 #include "shim/books/nvml_view.h"
 
@@ -20,10 +21,10 @@ CUresult get_memory_info(auto real, auto* free, auto* total) {
   const Context* context = result == CUDA_SUCCESS ? current_context() : nullptr;
   if (context == nullptr) return result;
   Card& card = *context->card;
+  const Bytes used = current_use(card);
   // A paged arena is promised memory that the card has not yet counted.
-  if (!card.view.changes_figures() && session().settings.growth != Growth::paged) return result;
-  const MemoryFigures shown =
-      card.view.shown({free != nullptr ? *free : 0, card.facts.total}, current_use(card));
+  if (!card.view().changes_figures() && session().settings.growth != Growth::paged) return result;
+  const MemoryFigures shown = card.view().shown({free != nullptr ? *free : 0, card.facts.total}, used);
   store_clamped(free, shown.free);
   store_clamped(total, shown.total);
   return result;
@@ -31,9 +32,10 @@ CUresult get_memory_info(auto real, auto* free, auto* total) {
 
 CUresult get_total_memory(auto real, auto* total, CUdevice device) {
   const CUresult result = real(total, device);
-  const Card* card = result == CUDA_SUCCESS ? card_at(device) : nullptr;
-  if (card != nullptr && card->view.changes_figures()) {
-    store_clamped(total, card->view.shown({0, card->facts.total}, 0).total);
+  Card* card = result == CUDA_SUCCESS ? card_at(device) : nullptr;
+  if (card != nullptr) follow_job_limit(*card);
+  if (card != nullptr && card->view().changes_figures()) {
+    store_clamped(total, card->view().shown({0, card->facts.total}, 0).total);
   }
   return result;
 }

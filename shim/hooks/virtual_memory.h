@@ -15,7 +15,7 @@ CUresult create_physical(auto real, PhysicalId* handle, std::size_t size,
   Card* card = handle != nullptr && properties != nullptr ? card_at(properties->location) : nullptr;
   if (card == nullptr) return take();
   return admit(
-      *card, size, [&] { return Cost{size, size}; }, take,
+      *card, size, [&] { return cost_between(size, size); }, take,
       [&](Reservation& reservation) { return settle_physical(*card, reservation, *handle, size); },
       [&] { driver().cuMemRelease(std::exchange(*handle, 0)); });
 }

@@ -41,12 +41,15 @@ class WriteSignalsHeld {
 
 }  // namespace
 
+std::string absolute(const std::string& path) {
+  std::array<char, PATH_MAX> folder{};
+  if (path.starts_with('/') || getcwd(folder.data(), folder.size()) == nullptr) return path;
+  return std::string(folder.data()) + '/' + path;
+}
+
 std::string expand_path(std::string_view pattern) {
-  std::array<char, PATH_MAX> buffer{};
+  std::array<char, HOST_NAME_MAX + 2> buffer{};
   std::string path;
-  if (!pattern.starts_with('/') && getcwd(buffer.data(), buffer.size()) != nullptr) {
-    path = std::string(buffer.data()) + '/';
-  }
   gethostname(buffer.data(), buffer.size() - 1);
   while (!pattern.empty()) {
     const bool is_field = pattern.starts_with("%p") || pattern.starts_with("%h");
@@ -57,7 +60,7 @@ std::string expand_path(std::string_view pattern) {
     }
     pattern.remove_prefix(is_field ? 2 : 1);
   }
-  return path;
+  return absolute(path);
 }
 
 bool write_whole(int descriptor, std::string_view text) {

@@ -6,7 +6,10 @@
 
 namespace gpuguard {
 
-// With %p and %h filled in, and absolute, since the program may change its folder later.
+// The program may change its folder later.
+std::string absolute(const std::string& path);
+
+// With %p and %h filled in, and absolute.
 std::string expand_path(std::string_view pattern);
 
 // Returns false and sets errno on failure. A closed pipe or a size limit raises no signal.

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "support"))
@@ -30,6 +31,17 @@ def time_call(case, environment):
     return None if any(run.get("error_occurred") for run in runs) else min(run["real_time"] for run in runs)
 
 
+def time_beside_a_twin(case, environment):
+    command = [CALLS, f"--benchmark_filter=^{case}$", "--benchmark_min_time=60"]
+    with subprocess.Popen(
+        command, env=environment, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+    ) as twin:
+        time.sleep(0.1)
+        result = time_call(case, environment)
+        twin.kill()
+    return result
+
+
 def time_processes(command, count, environment):
     start = time.perf_counter_ns()
     quiet = [(os.POSIX_SPAWN_OPEN, 2, os.devnull, os.O_WRONLY, 0)]
@@ -42,6 +54,8 @@ def cases(environment):
     listing = subprocess.check_output([CALLS, "--benchmark_list_tests"], env=environment, text=True)
     for case in listing.split():
         yield case.replace("/real_time", ""), lambda environment, case=case: time_call(case, environment)
+    for case in "alloc_free/1000", "alloc_free_20_mib/1000":
+        yield f"{case}/processes:2", partial(time_beside_a_twin, case)
     yield (
         "/bin/true",
         lambda environment: min(time_processes(["/bin/true"], 1, environment) for _ in range(200)),
@@ -72,7 +86,7 @@ def main():
 
     with tempfile.TemporaryDirectory() as folder:
         machine = Machine(Path(folder))
-        machine.base |= {"GPUSIM_CARDS": "512G", "GPUGUARD_LIMIT": "400G"}
+        machine.base |= {"GPUSIM_CARDS": "512G", "GPUGUARD_LIMIT": "400G", "GPUGUARD_JOB": "bench"}
         sides = {
             "bare": machine.environment(LD_PRELOAD=None),
             "gpuguard": machine.environment(LD_PRELOAD=LIBRARY),

@@ -11,8 +11,9 @@ def test_the_switches_are_set_before_python_copies_its_environment(machine, grow
 
 
 @pytest.mark.parametrize("growth", [None, "off", "nonsense"])
-def test_without_growth_the_environment_is_untouched(machine, growth):
-    assert machine.run(["env"], growth=growth).out.count("\n") == len(machine.environment(growth=growth))
+def test_without_growth_only_the_jobs_marker_is_added(machine, growth):
+    names = {entry.partition("=")[0] for entry in machine.run(["env", "-0"], growth=growth).out.split("\0")}
+    assert names - machine.environment(growth=growth).keys() == {"GPUGUARD_TREE", ""}
 
 
 def test_only_the_two_switches_are_added_even_in_bash(machine):

@@ -125,7 +125,24 @@ else:
     os.read(ready, 1), start()
 """
 
+
+def one_job(machine):
+    baseline = used_on_card()
+    workers = [machine.worker(limit=LIMIT, job="pair") for _ in range(2)]
+    try:
+        assert [worker("start()") for worker in workers] == [0, 0]
+        while any([worker("allocate(32 * MIB)") == 0 for worker in workers]):
+            pass
+        expect_full(used_on_card() - baseline)
+        workers[0].kill()
+        assert workers[1]("allocate(GIB)") == 0
+    finally:
+        for worker in workers:
+            worker.kill()
+
+
 CASES = {
+    "one_job": one_job,
     "bad_visible_devices": partial(provoked, "cvd-hides-all", "start()", CUDA_VISIBLE_DEVICES="/gpu:0"),
     "fork_after_init": partial(provoked, "fork-after-init", "start(); os.wait() if os.fork() else start()"),
     "low_ulimit": partial(provoked, "address-space-limit", LOW_ULIMIT),

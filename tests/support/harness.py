@@ -1,5 +1,6 @@
 """Runs programs with gpuguard preloaded, on a simulated card of their own."""
 
+import ast
 import json
 import os
 import re
@@ -49,9 +50,42 @@ class Result:
         return [line for line in lines if line["event"] == name]
 
 
+class Worker:
+    """A process that evaluates one line of Python at a time."""
+
+    LOOP = "import sys\nfor line in sys.stdin: print(repr(eval(line)), flush=True)"
+
+    def __init__(self, command, environment, folder):
+        pipe = subprocess.PIPE
+        self.process = subprocess.Popen(
+            command, env=environment, cwd=folder, stdin=pipe, stdout=pipe, stderr=pipe, text=True
+        )
+
+    def send(self, line):
+        print(line, file=self.process.stdin, flush=True)
+
+    def answer(self):
+        return ast.literal_eval(self.process.stdout.readline())
+
+    def __call__(self, line):
+        self.send(line)
+        return self.answer()
+
+    def finish(self):
+        """Returns what it logged."""
+        _, err = self.process.communicate(timeout=60)
+        assert self.process.returncode == 0, err
+        return err
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+
 class Machine:
     def __init__(self, folder, is_simulated=True):
         self.folder = folder
+        self.workers = []
         foreign = ("GPUGUARD_", "GPUSIM_", "CUDA_", "TF_", "XLA_", "PYTORCH_", "LD_")
         foreign = foreign if is_simulated else ("GPUGUARD_",)
         self.base = {name: value for name, value in os.environ.items() if not name.startswith(foreign)} | {
@@ -80,6 +114,14 @@ class Machine:
         )
         assert status is None or done.returncode == status, done.stdout + done.stderr
         return Result(done.returncode, done.stdout, done.stderr)
+
+    def worker(self, prefix=(), **settings):
+        worker = Worker([*prefix, *script(Worker.LOOP)], self.environment(**settings), self.folder)
+        self.workers.append(worker)
+        return worker
+
+    def gpuguard(self, *arguments, **settings):
+        return self.run([COMMAND, *arguments], **({"LD_PRELOAD": None} | settings))
 
     def python(self, code, **settings):
         return self.run(script(code), **settings)

@@ -1,4 +1,4 @@
-"""Stages a machine in a private mount namespace, so that the probes read the paths that they read in real life."""
+"""Stages a machine in a private mount namespace, so that the probes read their real paths."""
 
 import os
 import shlex
@@ -26,7 +26,7 @@ class Link(str):
 
 
 def banner(version, kind="x86_64 Kernel Module"):
-    return f"NVRM version: NVIDIA UNIX {kind}  {version}  Tue Jan 31 20:47:00 PST 2017\nGCC version:  gcc 12.2.0\n"
+    return f"NVRM version: NVIDIA UNIX {kind}  {version}  Tue Jan 31 2017\nGCC version:  gcc 12.2.0\n"
 
 
 def library(name, version, folder=LIBRARIES):
@@ -38,7 +38,7 @@ def library(name, version, folder=LIBRARIES):
 def healthy(version=DRIVER):
     return {
         "/proc/driver/nvidia/version": banner(version),
-        "/proc/modules": "nvidia_uvm 1576960 0 - Live 0x0 (POE)\nnvidia 19746816 448 nvidia_uvm, Live 0x0 (POE)\n",
+        "/proc/modules": "nvidia_uvm 15 0 - Live 0x0 (POE)\nnvidia 197 4 nvidia_uvm, Live 0x0 (POE)\n",
         "/proc/devices": "Character devices:\n195 nvidia\n511 nvidia-uvm\n",
         "/proc/meminfo": "MemTotal: 65000000 kB\nMemFree: 50000000 kB\nMemAvailable: 60000000 kB\n",
         f"/lib/modules/{RELEASE}/modules.dep": "kernel/nvidiafb.ko:\nupdates/dkms/nvidia.ko:\n",
@@ -72,7 +72,7 @@ def put(path, content):
 
 
 def staged(folder, files, command):
-    """Returns a command that runs `command`, with no privilege, on a machine with these files. None omits one."""
+    """Wraps `command` to run with no privilege on a machine with these files. None omits one."""
     root = folder / "root"
     for name, content in files.items():
         if content is not None:

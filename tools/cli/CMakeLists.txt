@@ -1,5 +1,9 @@
-add_executable(gpuguard_command main.cpp doctor.cpp installation.cpp launch.cpp path.cpp run.cpp terminal.cpp trial.cpp)
-target_link_libraries(gpuguard_command PRIVATE diagnosis headers::cli11 headers::cuda)
+add_executable(gpuguard_command main.cpp doctor.cpp installation.cpp jobs.cpp launch.cpp metrics.cpp path.cpp ps.cpp
+  run.cpp set.cpp terminal.cpp top.cpp trial.cpp)
+target_link_libraries(gpuguard_command PRIVATE diagnosis headers::cli11 headers::cuda headers::event
+  headers::event_config ${event_LIBRARY})
+# Nothing here is hot, and CLI11 is slow to optimise.
+target_compile_options(gpuguard_command PRIVATE -O1)
 target_compile_definitions(gpuguard_command PRIVATE GPUGUARD_VERSION="${PROJECT_VERSION}")
 target_link_options(gpuguard_command PRIVATE -static-libstdc++ -static-libgcc LINKER:--gc-sections)
 set_target_properties(gpuguard_command PROPERTIES OUTPUT_NAME gpuguard)

@@ -25,7 +25,11 @@ Tail command_of(const CLI::App& subcommand, const Tail& tail);
 
 void add_doctor(CLI::App& app, const Tail& tail);
 void add_trial(CLI::App& app);
+void add_metrics(CLI::App& app);
 void add_path(CLI::App& app);
+void add_ps(CLI::App& app);
+void add_set(CLI::App& app);
+void add_top(CLI::App& app);
 void add_run(CLI::App& app, const Tail& tail);
 
 }  // namespace gpuguard::cli

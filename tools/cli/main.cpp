@@ -21,6 +21,10 @@ int run_command(int argc, char** argv) {
   const Tail tail(dashes, argv + argc);
   add_run(app, tail);
   add_doctor(app, tail);
+  add_ps(app);
+  add_top(app);
+  add_set(app);
+  add_metrics(app);
   add_trial(app);
   add_path(app);
   app.require_subcommand(0, 1);

@@ -2,6 +2,9 @@
 #include <fmt/ranges.h>
 #include <unistd.h>
 
+#include <filesystem>
+#include <random>
+
 #include "policy/settings.h"
 #include "policy/text.h"
 #include "tools/cli/commands.h"
@@ -30,9 +33,10 @@ void add_flag(CLI::App& run, const Setting& setting) {
   if (setting.is_switch) option->expected(0, 1)->default_str("on")->option_text("[VALUE]");
 }
 
-void check_settings() {
-  const Settings settings = read_settings(environ);
-  if (!settings.errors.empty()) throw Failure(fmt::format("{}", fmt::join(settings.errors, "; ")));
+// A named job is not cut at an interactive shell.
+void name_job(const std::string& program) {
+  const auto name = std::filesystem::path(program).filename().string().substr(0, 24);
+  setenv("GPUGUARD_JOB", fmt::format("{}-{:06x}", name, std::random_device()() & 0xffffffU).c_str(), 1);
 }
 
 }  // namespace
@@ -49,7 +53,9 @@ void add_run(CLI::App& app, const Tail& tail) {
     auto command = command_of(*run, tail);
     if (command.empty())
       throw Failure("there is no command to run (example: gpuguard run --limit 8G -- python train.py)");
-    check_settings();
+    const Settings settings = read_settings(environ);
+    if (!settings.errors.empty()) throw Failure(fmt::format("{}", fmt::join(settings.errors, "; ")));
+    if (settings.job.empty()) name_job(command.front());
     add_preload();
     if (*simulate) use_simulator();
     execute(std::move(command));

@@ -1,0 +1,105 @@
+#include "shim/books/waiting.h"
+
+#include <fmt/format.h>
+#include <unistd.h>
+
+#include <random>
+#include <thread>
+
+#include "diagnosis/probes/files.h"
+#include "policy/ledger/reader.h"
+#include "shim/books/cards.h"
+#include "shim/explain/history.h"
+
+namespace gpuguard {
+namespace {
+
+using ledger::Admission;
+using Clock = std::chrono::steady_clock;
+
+// Even an idle card has a little in use, so a limit of all of it would never be free.
+constexpr Bytes kAlwaysInUse = 256 * kMiB;
+
+// With no context, CUDA cannot tell.
+std::optional<Bytes> free_on(const Card& card) {
+  if (!card.facts.is_integrated) return books().nvml.get().free_memory(card.facts.name.uuid);
+  // This counts the cache that the kernel would give up.
+  const auto available =
+      diagnosis::value_after(diagnosis::read_file("/proc/meminfo").value_or(""), "MemAvailable:");
+  return available ? std::optional(diagnosis::leading_number(*available) * kKiB) : std::nullopt;
+}
+
+// What jobs that waited, and were let in, have yet to take.
+Bytes promised_to_others(const Card& card) {
+  Bytes promised = 0;
+  for (const auto& account : ledger::read_accounts(session().state_folder, geteuid())) {
+    if (account.admission != Admission::none && account.uuid == card.facts.name.uuid &&
+        account.file != card.share->address().name) {
+      promised = plus(promised, minus(account.limit, account.used));
+    }
+  }
+  return promised;
+}
+
+void change_admission(Card& card, Admission from, Admission to) {
+  const Locked locked(books().lock);
+  card.share->set_admission(from, to);
+}
+
+bool is_job_in(Card& card) {
+  const Locked locked(books().lock);
+  card.share->sweep();
+  return card.share->admission() == Admission::granted || card.budget.used_by_job() != 0;
+}
+
+Bytes needed_by(const Card& card) {
+  return std::min(card.budget.limit(), minus(card.facts.total, kAlwaysInUse));
+}
+
+// Claim first and look again, so that of two jobs that saw the same free memory at least one backs off.
+bool try_enter(Card& card) {
+  const auto fits = [&] {
+    const Bytes promised = promised_to_others(card);
+    return minus(free_on(card).value_or(0), promised) >= needed_by(card);
+  };
+  if (is_job_in(card)) return true;
+  if (!fits()) return false;
+  change_admission(card, Admission::none, Admission::claimed);
+  const bool has_won = fits();
+  change_admission(card, Admission::claimed, has_won ? Admission::granted : Admission::none);
+  return has_won;
+}
+
+}  // namespace
+
+bool wait_for_room(Card& card) {
+  const auto wait = session().settings.wait;
+  if (wait.count() == 0 || !card.share || !card.view().is_limited() || card.has_waited) return true;
+  Log& log = session().log;
+  if (!free_on(card)) {
+    log.say_once(LogLevel::warn, "wait", "",
+                 "GPUGUARD_WAIT needs NVML to see the card's free memory, so this job does not wait");
+    return true;
+  }
+  const auto deadline = Clock::now() + wait;
+  std::minstd_rand random(Clock::now().time_since_epoch().count());
+  while (!try_enter(card)) {
+    if (Clock::now() >= deadline) {
+      history().awaited_in_vain = needed_by(card);
+      return false;
+    }
+    log.say_once(
+        LogLevel::warn, "wait", label(card),
+        fmt::format(
+            "waiting up to {:g} s for {} on {}, which has {} free and {} of that promised to other jobs",
+            std::chrono::duration<double>(wait).count(), format_bytes(needed_by(card)), label(card),
+            format_bytes(free_on(card).value_or(0)), format_bytes(promised_to_others(card))));
+    // At random, so that jobs which collided do not collide again.
+    std::this_thread::sleep_for(
+        std::min<Clock::duration>(std::chrono::milliseconds(100 + random() % 300), deadline - Clock::now()));
+  }
+  card.has_waited = true;
+  return true;
+}
+
+}  // namespace gpuguard

@@ -1,0 +1,162 @@
+"""ps, top, set and metrics."""
+
+import json
+import os
+import pty
+import re
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+import pytest
+from harness import BUILD, COMMAND, GIB, LIBRARY, MIB
+
+UUID = "GPU-a0b1c2d3-e4f5-0617-2839-4a5b6c7d8e9f"
+ODD_NAME = 'a"b\\c\nd\x1b[2J'
+
+
+@pytest.fixture
+def job(machine):
+    worker = machine.worker(limit="2G", job="train")
+    assert worker("start(), allocate(GIB), allocate(512 * MIB), free(), allocate(GIB)") == (0, 0, 0, 0, 2)
+    return worker
+
+
+def jobs(machine):
+    return json.loads(machine.gpuguard("ps", "--json").out)["jobs"]
+
+
+def test_ps_lists_live_jobs(machine, job):
+    [listed] = jobs(machine)
+    figures = [listed[key] for key in ("job", "gpu", "used", "peak", "limit", "refusals")]
+    assert figures == ["train", UUID, 1324 * MIB, 1836 * MIB, 2 * GIB, 1]
+    assert [process["pid"] for process in listed["processes"]] == [job.process.pid]
+    assert re.search(
+        r"\ntrain +\w+ +GPU-a0b1c2d3 +1.293 GiB +1.793 GiB +2 GiB +1 +1\n", machine.gpuguard("ps").out
+    )
+    job.kill()
+    assert jobs(machine) == []
+
+
+def test_run_names_its_job_and_set_can_give_it_a_limit(machine):
+    worker = machine.worker([COMMAND, "run", "--"])
+    assert worker("start(), allocate(4 * GIB), free()") == (0, 0, 0)
+    [listed] = jobs(machine)
+    assert listed["limit"] is None
+    machine.gpuguard("set", listed["job"], "--limit", "25%")
+    assert worker("allocate(4 * GIB), figures()[1]") == (2, 4096)
+
+
+def test_set_raises_a_limit_for_the_whole_job(machine, job):
+    assert "2 GiB -> 4 GiB" in machine.gpuguard("set", "train", "--limit", "4G").out
+    assert job("allocate(GIB), figures()[1]") == (0, 4096)
+    assert machine.python("start(); print(figures()[1])", limit="2G", job="train").words == ["4096"]
+
+
+def test_lowering_a_limit_frees_nothing_and_refuses_growth(machine, job):
+    assert "cannot grow" in machine.gpuguard("set", "train", "--limit", "1G").out
+    assert job("allocate(2 * MIB), card_count('used'), figures()") == (2, 1324, (0, 1024))
+    assert job("free(), allocate(512 * MIB)") == (0, 0)
+
+
+def test_a_lowered_limit_survives_the_folders_deletion(machine, job):
+    machine.gpuguard("set", "train", "--limit", "1400M")
+    assert job("allocate(256 * MIB)") == 2
+    shutil.rmtree(machine.folder / "state")
+    assert job("allocate(256 * MIB)") == 2
+    assert jobs(machine)[0]["limit"] == 1400 * MIB
+
+
+@pytest.mark.parametrize(
+    ("name", "limit", "message"),
+    [
+        ("other", "1G", "no running job"),
+        ("train", "8192", "8192M"),
+        ("train", "", "needs a value"),
+        ("train", "3=1G", "names no card"),
+    ],
+)
+def test_set_refuses_bad_input_and_changes_nothing(machine, job, name, limit, message):
+    assert message in machine.gpuguard("set", name, "--limit", limit, status=125).err
+    assert jobs(machine)[0]["limit"] == 2 * GIB
+
+
+def test_top_shows_the_real_card_even_when_it_is_preloaded(machine, job):
+    machine.worker(LD_PRELOAD=None)("start(), allocate(4 * GIB)")
+    out = machine.gpuguard("top", LD_PRELOAD=LIBRARY, limit="1G").out
+    assert re.search(r"whole card +\[#+ +\] +5.586 GiB +16 GiB\n", out)
+    assert re.search(r"train +\[#+-+ +\] +1.293 GiB +1.793 GiB +2 GiB +1\n", out)
+    assert re.search(r"outside .* 4.293 GiB\n", out)
+    assert str(job.process.pid) in out
+    assert max(map(len, out.splitlines())) <= 80
+
+
+@pytest.mark.parametrize("no_colour", [None, "1"])
+def test_top_is_live_on_a_terminal_and_restores_it(machine, job, no_colour):
+    keyboard, terminal = pty.openpty()
+    top = subprocess.Popen(
+        [COMMAND, "top"], stdin=terminal, stdout=terminal, env=machine.environment(NO_COLOR=no_colour)
+    )
+    screen = b""
+    while b"q quits" not in screen:
+        screen += os.read(keyboard, 9999)
+    os.write(keyboard, b"q")
+    assert top.wait(timeout=30) == 0
+    assert os.read(keyboard, 9999).endswith(b"\x1b[?1049l")
+    assert (b"\x1b[32m" in screen) == (no_colour is None)
+
+
+def test_metrics_are_labelled_by_job_and_gpu(machine, job):
+    out = machine.gpuguard("metrics").out
+    for name, value in (
+        ("memory_used_bytes", 1324 * MIB),
+        ("memory_limit_bytes", 2 * GIB),
+        ("refusals_total", 1),
+    ):
+        assert re.search(rf'^gpuguard_{name}{{job="train",gpu="{UUID}",user="\w+"}} {value}$', out, re.M)
+
+
+@pytest.mark.parametrize("command", ["ps", "top", "metrics"])
+def test_a_jobs_name_stays_text(machine, command):
+    machine.worker(limit="2G", job=ODD_NAME)("start()")
+    out = machine.gpuguard(command).out
+    assert "x0ad" in out
+    assert "\x1b" not in out
+
+
+def test_a_bad_address_is_refused(machine):
+    assert "PORT or HOST:PORT" in machine.gpuguard("metrics", "--listen", "localhost", status=125).err
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="it acts as a second user")
+def test_root_sees_every_user_and_others_only_themselves(machine):
+    with tempfile.TemporaryDirectory() as name:
+        public = Path(name)
+        public.chmod(0o1777)
+        for part in "bin", "lib", "examples":
+            shutil.copytree(BUILD / part, public / part, ignore=shutil.ignore_patterns("CMakeFiles"))
+        machine.base["GPUGUARD_STATE_DIR"] = public
+        machine.worker(limit="2G", job="roots")("start()")
+
+        nobody = ["setpriv", "--reuid=65534", "--regid=65534", "--clear-groups", public / "bin/gpuguard"]
+        hold = [
+            *nobody,
+            "run",
+            "--simulate",
+            "--limit=1G",
+            "--job=theirs",
+            "--",
+            public / "examples/fill_card",
+            "--hold",
+        ]
+        environment = machine.environment(LD_PRELOAD=None, GPUSIM_STATE=public / "cards")
+        with subprocess.Popen(hold, env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as theirs:
+            theirs.stdout.readline()
+            assert {(listed["job"], listed["user"]) for listed in jobs(machine)} == {
+                ("roots", "root"),
+                ("theirs", "nobody"),
+            }
+            machine.gpuguard("set", "theirs", "--limit", "3G")
+            seen = json.loads(machine.run([*nobody, "ps", "--json"], LD_PRELOAD=None).out)["jobs"]
+            assert [(listed["job"], listed["limit"]) for listed in seen] == [("theirs", 3 * GIB)]

@@ -1,0 +1,298 @@
+"""One budget for a whole job."""
+
+import os
+import pty
+import random
+import shlex
+import shutil
+import signal
+import subprocess
+import time
+
+import pytest
+from harness import FIXTURES, script
+from stage import NAMESPACE, can_stage, healthy, staged
+
+TAKE = "start() or allocate(GIB)"
+JOB = {"limit": "2G", "job": "shared"}
+needs_namespaces = pytest.mark.skipif(not can_stage(), reason="this machine allows no user namespace")
+
+
+def ledgers(machine):
+    return list(machine.folder.glob("state/*/*"))
+
+
+def holder(machine, **settings):
+    worker = machine.worker(**(JOB | settings))
+    assert worker(TAKE) == 0
+    return worker
+
+
+def try_taking(machine, **settings):
+    return int(machine.python(f"print({TAKE})", **(JOB | settings)).out)
+
+
+def child_of_a_holder(machine, child_settings, **settings):
+    code = f"""
+        import subprocess
+        {TAKE}
+        subprocess.run({script(f"print({TAKE})")}, env=os.environ | {child_settings})
+    """
+    return machine.python(code, **({"limit": "2G"} | settings))
+
+
+def test_a_process_tree_shares_one_limit_and_a_refusal_names_the_holder(machine):
+    result = child_of_a_holder(machine, {})
+    assert result.words == ["2"]
+    assert "others: pid " in result.err
+    assert "1.293 GiB" in result.err
+
+
+@pytest.mark.parametrize(
+    ("changes", "code"),
+    [
+        ({"GPUGUARD_LIMIT": "2048M"}, "2"),
+        ({"GPUGUARD_LIMIT": "2100M"}, "0"),
+        ({"GPUGUARD_SCOPE": "process"}, "0"),
+        ({"GPUGUARD_JOB": "apart"}, "0"),
+    ],
+)
+def test_what_parts_a_child_from_its_job(machine, changes, code):
+    assert child_of_a_holder(machine, changes).words == [code]
+
+
+def test_a_limit_set_by_the_script_covers_its_children(machine):
+    code = f"import subprocess; os.environ['GPUGUARD_LIMIT'] = '2G'; {TAKE}; subprocess.run({script(f'print({TAKE})')})"
+    assert machine.python(code).words == ["2"]
+
+
+@pytest.mark.parametrize(
+    ("settings", "code"), [({"job": None}, 0), ({}, 2), ({"job": None, "scope": "user"}, 2)]
+)
+def test_separate_commands_share_only_by_name_or_by_user(machine, settings, code):
+    holder(machine, **settings)
+    assert try_taking(machine, **settings) == code
+
+
+@pytest.mark.parametrize(("job", "codes"), [(None, "0 0"), ("named", "0 2")])
+def test_commands_typed_at_a_preloaded_shell_are_separate_jobs(machine, job, codes):
+    first = script(
+        f"import time; open('first', 'w').write(str({TAKE})); os.rename('first', 'a'); time.sleep(60)"
+    )
+    typed = f"{shlex.join(first)} &\nuntil [ -e a ]; do sleep 0.05; done\n"
+    typed += f"{shlex.join(script(f'print({TAKE})'))} > b; kill %1; wait; exit\n"
+    keyboard, terminal = pty.openpty()
+    command = ["setsid", "--ctty", "bash", "--norc", "--noediting"]
+    environment = machine.environment(limit="2G", job=job)
+    shell = subprocess.Popen(
+        command, stdin=terminal, stdout=terminal, stderr=terminal, env=environment, cwd=machine.folder
+    )
+    os.write(keyboard, typed.encode())
+    shell.wait(timeout=60)
+    assert [(machine.folder / name).read_text().strip() for name in "ab"] == codes.split()
+
+
+def test_cuda_and_nvml_show_what_the_job_has_left(machine):
+    holder(machine)
+    code = """
+        nvml, device, memory = CDLL('libnvidia-ml.so.1'), c_void_p(), (c_uint64 * 3)()
+        nvml.nvmlInit_v2(), nvml.nvmlDeviceGetHandleByIndex_v2(0, byref(device))
+        nvml.nvmlDeviceGetMemoryInfo(device, memory)
+        print(memory[1] // MIB, start(), figures()[0])
+    """
+    assert machine.python(code, **JOB).words == ["724", "0", "424"]
+
+
+def test_64_processes_racing_at_the_limit_never_pass_it(machine):
+    # A context cannot be refused, so here they cost nothing.
+    peak, largest = machine.run(
+        [FIXTURES / "crowd", "64", "0"], limit="2G", GPUSIM_CONTEXT=0, log_level="off"
+    ).words
+    assert 1900 < int(peak) <= 2048
+    assert largest == "2048"
+
+
+def test_random_kills_lose_no_byte_and_block_nobody(machine):
+    kills = os.environ.get("TEST_KILLS", "1000")
+    peak, largest = machine.run(
+        [FIXTURES / "crowd", "6", kills], limit="512M", GPUSIM_CONTEXT=0, log_level="off"
+    ).words
+    assert 480 < int(peak) <= 512
+    assert largest == "512"
+
+
+def test_a_dead_processs_share_is_back_before_anyone_is_refused(machine):
+    first, second = holder(machine), machine.worker(**JOB)
+    assert second(TAKE) == 2
+    first.kill()
+    assert second("allocate(GIB)") == 0
+
+
+def test_a_stopped_process_keeps_its_share_and_blocks_nobody(machine):
+    busy, other = holder(machine), machine.worker(**JOB)
+    other("start()")
+    busy.send("[allocate(20 * MIB) or free() for _ in iter(int, 1)]")
+    # The simulator has a lock of its own that the stopped process may hold, so these calls stay clear of it.
+    for _ in range(30):
+        busy.process.send_signal(signal.SIGSTOP)
+        assert "shared" in machine.gpuguard("ps").out
+        assert machine.worker(GPUSIM_STATE=machine.folder / "apart", GPUSIM_CONTEXT=0, **JOB)(
+            "start(), allocate(GIB), allocate(200 * MIB), free()"
+        ) == (0, 2, 0, 0)
+        busy.process.send_signal(signal.SIGCONT)
+        time.sleep(random.random() / 1000)
+
+
+@pytest.mark.parametrize(
+    "leave",
+    [
+        "os.execvp('sh', ['sh', '-c', 'echo 0; read line'])",
+        "os._exit(0) if os.fork() else __import__('time').sleep(0.2)",
+    ],
+    ids=["exec", "a forked child outlives it"],
+)
+def test_a_share_ends_with_its_process(machine, leave):
+    holder(machine)(leave)
+    assert try_taking(machine) == 0
+
+
+def test_a_share_survives_closed_descriptors_and_a_childs_exit(machine):
+    worker = holder(machine)
+    worker("os.closerange(3, 1000), os.wait()[1] if os.fork() else sys.exit()")
+    assert try_taking(machine) == 2
+
+
+@needs_namespaces
+def test_processes_with_one_pid_in_two_namespaces_are_told_apart(machine):
+    apart = [*NAMESPACE, "--pid", "--fork", "--kill-child"]
+    first, second = machine.worker(apart, **JOB), machine.worker(apart, **JOB)
+    assert (first("os.getpid()"), second("os.getpid()")) == (1, 1)
+    assert (first(TAKE), second(TAKE)) == (0, 2)
+    first.finish()
+    assert second("allocate(GIB)") == 0
+
+
+@needs_namespaces
+def test_a_ledger_on_an_overlay_file_system_still_shows_who_lives(machine):
+    for name in "lower", "layers", "state":
+        (machine.folder / name).mkdir()
+    mount = "mount -t tmpfs none layers && mkdir layers/u layers/w && "
+    mount += 'mount -t overlay none -o lowerdir=lower,upperdir=layers/u,workdir=layers/w state && exec "$@"'
+    worker = machine.worker([*NAMESPACE, "sh", "-c", mount, "sh"], **JOB)
+    assert worker(TAKE) == 0
+    assert worker(f"__import__('subprocess').check_output({script(f'print({TAKE})')})") == b"2\n"
+
+
+def test_state_is_private_and_finished_jobs_leave_nothing(machine):
+    holder(machine, job="killed").kill()
+    worker = holder(machine)
+    [ledger] = ledgers(machine)
+    assert (ledger.stat().st_mode & 0o777, ledger.parent.stat().st_mode & 0o777) == (0o600, 0o700)
+    worker.finish()
+    assert ledgers(machine) == []
+
+
+def own_folder(machine):
+    (machine.folder / "state").mkdir(exist_ok=True)
+    return machine.folder / f"state/gpuguard-{os.geteuid()}"
+
+
+def make_link(machine):
+    (machine.folder / "trap").mkdir()
+    own_folder(machine).symlink_to(machine.folder / "trap")
+
+
+def make_foreign(machine):
+    if os.geteuid() != 0:
+        pytest.skip("it acts as a second user")
+    own_folder(machine).mkdir()
+    os.chown(own_folder(machine), 65534, 65534)
+
+
+def make_shared(machine):
+    own_folder(machine).mkdir()
+    own_folder(machine).chmod(0o777)
+
+
+def make_another_version(machine):
+    holder(machine).process.send_signal(signal.SIGSTOP)
+    with ledgers(machine)[0].open("r+b") as ledger:
+        ledger.write(b"ggledg\2\0")
+
+
+def expect_own_limit_and_one_warning(machine, prefix=()):
+    worker = machine.worker(prefix, **JOB)
+    assert worker(f"{TAKE}, allocate(GIB), free(), allocate(GIB)") == (0, 2, 0, 0)
+    assert worker.finish().count("keeps its own limit") == 1
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [make_link, make_foreign, make_shared, make_another_version, lambda m: (m.folder / "state").touch()],
+)
+def test_a_bad_state_folder_never_lifts_the_cap(machine, spoil):
+    spoil(machine)
+    expect_own_limit_and_one_warning(machine)
+    assert not list(machine.folder.glob("trap/*"))
+
+
+@needs_namespaces
+@pytest.mark.parametrize("options", ["ro", "size=4k"], ids=["read-only", "full"])
+def test_nor_does_one_that_cannot_be_written(machine, options):
+    mount = f'mkdir state && mount -t tmpfs -o {options} none state && exec "$@"'
+    expect_own_limit_and_one_warning(machine, [*NAMESPACE, "sh", "-c", mount, "sh"])
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda ledger: shutil.rmtree(ledger.parents[1]),
+        lambda ledger: os.truncate(ledger, 0),
+        lambda ledger: ledger.write_bytes(bytes(ledger.stat().st_size)),
+        lambda ledger: ledger.write_bytes(
+            ledger.read_bytes()[:8] + random.Random(1).randbytes(ledger.stat().st_size - 8)
+        ),
+    ],
+    ids=["deleted", "truncated", "zeroed", "scrambled"],
+)
+def test_live_processes_publish_again_after_damage(machine, damage):
+    worker = holder(machine)
+    damage(ledgers(machine)[0])
+    assert worker("allocate(64 * MIB), allocate(GIB)") == (0, 2)
+    assert try_taking(machine) == 2
+
+
+WAITER = {"limit": "10G", "wait": "1m"}
+
+
+def test_a_job_waits_until_the_card_has_its_limit_free(machine):
+    neighbour, waiter = machine.worker(), machine.worker(**WAITER)
+    neighbour("start(), allocate(8 * GIB)")
+    waiter.send("start()")
+    assert (
+        "waiting up to 60 s for 10 GiB on GPU 0, which has 7.707 GiB free" in waiter.process.stderr.readline()
+    )
+    assert neighbour("card_count('used'), free()") == (8492, 0)
+    assert waiter.answer() == 0
+
+
+def test_waiting_jobs_do_not_all_rush_in_and_a_timeout_names_the_cause(machine):
+    waiters = [machine.worker(limit="6G", wait="2s") for _ in range(6)]
+    for waiter in waiters:
+        waiter.send("start()")
+    codes = [waiter.answer() for waiter in waiters]
+    assert sorted(codes) == [0, 0, 2, 2, 2, 2]
+    assert "GPUGUARD_WAIT ran out before 6 GiB was free" in waiters[codes.index(2)].finish()
+
+
+def test_a_jobs_second_process_does_not_wait_for_its_first(machine):
+    assert machine.worker(job="one", **WAITER)("start(), allocate(8 * GIB)") == (0, 0)
+    assert machine.python("print(start())", job="one", **WAITER).err == ""
+
+
+@needs_namespaces
+@pytest.mark.parametrize(("available", "code"), [(5_000_000, "0"), (900_000, "2")])
+def test_on_a_jetson_reclaimable_cache_counts_as_free(machine, available, code):
+    files = healthy() | {"/proc/meminfo": f"MemFree: 200000 kB\nMemAvailable: {available} kB\n"}
+    command = staged(machine.folder, files, script("print(start())"))
+    assert machine.run(command, limit="4G", wait="0.2s", GPUSIM_TRAITS="integrated,no-nvml").words == [code]

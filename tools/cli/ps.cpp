@@ -1,0 +1,58 @@
+#include <fmt/format.h>
+
+#include <nlohmann/json.hpp>
+
+#include "policy/text.h"
+#include "tools/cli/commands.h"
+#include "tools/cli/jobs.h"
+#include "tools/cli/terminal.h"
+
+namespace gpuguard::cli {
+namespace {
+
+using Json = nlohmann::ordered_json;
+
+void print_json(const std::vector<ledger::Account>& accounts) {
+  Json jobs = Json::array();
+  for (const auto& account : accounts) {
+    Json processes = Json::array();
+    for (const auto& holder : account.holders)
+      processes.push_back({{"pid", holder.pid}, {"name", holder.name}, {"used", holder.used}});
+    jobs.push_back({{"job", account.job},
+                    {"user", user_name(account.uid)},
+                    {"gpu", account.uuid},
+                    {"used", account.used},
+                    {"peak", account.peak},
+                    {"limit", account.limit == kUnlimited ? Json() : Json(account.limit)},
+                    {"refusals", account.refusals},
+                    {"processes", processes}});
+  }
+  fmt::print("{}\n", Json{{"jobs", jobs}}.dump(2, ' ', true, Json::error_handler_t::replace));
+}
+
+void print_table(const std::vector<ledger::Account>& accounts) {
+  std::size_t width = 3;
+  for (const auto& account : accounts) width = std::max(width, printable(account.job).size());
+  const auto row = [width](const auto&... cells) {
+    return fmt::format("{1:<{0}} {2:<8} {3:<12} {4:>9} {5:>9} {6:>9} {7:>7} {8:>5}", width, cells...);
+  };
+  fmt::print("{}\n",
+             coloured(Colour::bold, row("JOB", "USER", "GPU", "USED", "PEAK", "LIMIT", "REFUSED", "PROCS")));
+  for (const auto& account : accounts) {
+    fmt::print("{}\n",
+               row(printable(account.job), user_name(account.uid), printable(account.uuid.substr(0, 12)),
+                   format_bytes(account.used), format_bytes(account.peak), limit_text(account.limit),
+                   account.refusals, account.holders.size()));
+  }
+}
+
+}  // namespace
+
+void add_ps(CLI::App& app) {
+  CLI::App* ps = app.add_subcommand("ps", "List the running jobs and their use");
+  ps->footer("Example:\n  gpuguard ps --json");
+  const CLI::Option* as_json = ps->add_flag("--json")->description("Print JSON");
+  ps->callback([as_json] { (*as_json ? print_json : print_table)(without_idle_cards(running_jobs())); });
+}
+
+}  // namespace gpuguard::cli
