@@ -60,6 +60,8 @@ constexpr std::array kSettings{
             "sweep-7", "the process tree", "A name. One user's processes with the same name are one job."},
     Setting{"GPUGUARD_WAIT", [](auto value, Settings& into) { into.wait = parse_duration(value); }, "10m",
             "no wait", "How long to wait at start for the card to have the limit free"},
+    Setting{"GPUGUARD_TRACE", [](auto value, Settings& into) { into.trace = value; }, "trace.jsonl", "none",
+            "A path for the memory trace, in which %p is the pid and %h the host"},
     Setting{"GPUGUARD_STATE_DIR", [](auto value, Settings& into) { into.state_folder = value; },
             "/run/user/1000", "/dev/shm", "Where ledgers live, in a private folder for each user"},
     Setting{"GPUGUARD_LOG_LEVEL",
@@ -116,8 +118,6 @@ Settings read_settings(const char* const* environment) {
     if (value.empty()) continue;
     if (const auto* known = std::ranges::find(kSettings, name, &Setting::name); known != kSettings.end()) {
       apply(*known, value, settings);
-    } else if (name == "GPUGUARD_TRACE") {
-      settings.warnings.emplace_back("GPUGUARD_TRACE has no effect in this version");
     } else if (name != kTreeVariable) {
       warn_of_unknown(name, settings);
     }

@@ -27,7 +27,13 @@ struct Settings {
   std::string state_folder;
   LogLevel log_level = LogLevel::warn;
   std::string log_file;
+  std::string trace;
   LogFormat log_format = LogFormat::text;
+
+  // Whether memory is counted even on a card that has no limit.
+  [[nodiscard]] bool wants_figures() const {
+    return growth == Growth::paged || !job.empty() || !trace.empty() || log_level <= LogLevel::info;
+  }
 
   // With any error, CUDA must not start: a bad value never means "no limit".
   std::vector<std::string> errors;

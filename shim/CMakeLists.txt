@@ -12,6 +12,7 @@ add_library(shim_core OBJECT
   explain/at_exit.cpp explain/explain.cpp explain/loads.cpp explain/observers.cpp
   loader/hooks.cpp loader/libraries.cpp loader/resolver.cpp
   log/calls.cpp log/error_names.cpp log/log.cpp log/output.cpp log/python_stack.cpp log/render.cpp log/stack.cpp
+  trace/trace.cpp trace/trace_file.cpp
   environment.cpp growth.cpp session.cpp)
 target_compile_definitions(shim_core PUBLIC ${GPUGUARD_EVERY_ABI})
 target_include_directories(shim_core PRIVATE ${CMAKE_CURRENT_BINARY_DIR})

@@ -18,7 +18,7 @@ namespace {
 
 bool asks_for_policy(const Settings& settings) {
   return settings.limit.is_set() || settings.growth != Growth::off || settings.headroom ||
-         !settings.job.empty() || settings.log_level <= LogLevel::info || !settings.errors.empty();
+         settings.wants_figures() || !settings.errors.empty();
 }
 
 // pthread_exit and cancellation unwind with the host's libgcc, but reach our frames through our static copy,
@@ -50,6 +50,7 @@ void after_fork_in_child() {
   try {
     ending->log.report_folded();
     report_peaks();
+    if (ending->books.trace) ending->books.trace->finish();
     leave_job();
   } catch (const std::exception&) {  // Out of host memory: the exit goes on without the summary.
   }
@@ -65,6 +66,7 @@ Session::Session()
       has_policy(asks_for_policy(settings)),
       log(settings) {
   prime_unwinder();
+  if (!settings.trace.empty()) books.trace = std::make_unique<Trace>(expand_path(settings.trace), job);
 }
 
 void announce(Session& started) {

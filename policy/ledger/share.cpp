@@ -1,7 +1,6 @@
 #include "policy/ledger/share.h"
 
 #include <fcntl.h>
-#include <pthread.h>
 #include <sched.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
@@ -11,24 +10,14 @@
 #include <cstring>
 #include <system_error>
 
+#include "policy/uncancellable.h"
+
 namespace gpuguard::ledger {
 namespace {
 
 constexpr std::int64_t kRetryEveryMs = 1000;
 constexpr std::int64_t kLongestContestMs = 100;
 constexpr int kMostTries = 100;
-
-// A thread that is cancelled in open or close would unwind through a destructor that cannot let it.
-class Uncancellable {
- public:
-  Uncancellable() { pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &before_); }
-  Uncancellable(const Uncancellable&) = delete;
-  Uncancellable& operator=(const Uncancellable&) = delete;
-  ~Uncancellable() { pthread_setcancelstate(before_, nullptr); }
-
- private:
-  int before_ = 0;
-};
 
 // The descriptors that hold a slot's lock, by the file that they were opened on. A program may reuse the
 // numbers.
@@ -211,6 +200,7 @@ Share::Survey Share::survey() const {
     if (slot == slot_) continue;
     const Holding holding = atomically(ledger_->holdings[slot]).load();
     survey.others += holding.bytes;
+    survey.other_holders += holding.bytes != 0 ? 1 : 0;
     if (holding.is_pending != 0) (slot < slot_ ? survey.has_earlier_rival : survey.has_later_rival) = true;
   }
   return survey;

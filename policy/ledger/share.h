@@ -35,6 +35,8 @@ class Share {
 
   [[nodiscard]] Bytes held_by_others() const { return ledger_ != nullptr ? survey().others : 0; }
 
+  [[nodiscard]] std::size_t other_holders() const { return ledger_ != nullptr ? survey().other_holders : 0; }
+
   // Raises this process's holding, unless the job would pass `limit`. Of racing processes, exactly one wins.
   [[nodiscard]] bool try_raise(Bytes to, Bytes limit);
 
@@ -67,6 +69,7 @@ class Share {
  private:
   struct Survey {
     Bytes others = 0;
+    std::size_t other_holders = 0;
     bool has_earlier_rival = false;
     bool has_later_rival = false;
   };

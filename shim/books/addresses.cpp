@@ -18,6 +18,7 @@ void discard_allocations_of(const Owner& owner) {
       ++entry;
       continue;
     }
+    trace_free(books(), entry->first, entry->second);
     discard(entry->first, entry->second);
     entry = allocations.erase(entry);
   }
@@ -43,6 +44,7 @@ void Release::take_back() noexcept {
   const Locked locked(books_.lock);
   try {
     enter(books_, address_, allocation_);
+    trace_allocation(books_, address_, allocation_);
     if (is_pooled(allocation_.kind)) return;
     const Bytes cost = card_->blocks_of(allocation_.kind).add(address_, allocation_.size);
     card_->budget.charge(allocation_.kind, cost);

@@ -22,6 +22,16 @@ inline void enter(Books& in, CUdeviceptr address, Allocation allocation) {
     discard(address, std::exchange(entry.value(), allocation));
 }
 
+// These two need the lock.
+inline void trace_allocation(Books& in, CUdeviceptr address, Allocation allocation) {
+  if (in.trace) [[unlikely]]
+    in.trace->allocated(*allocation.owner->card, allocation.kind, address, allocation.size);
+}
+inline void trace_free(Books& in, CUdeviceptr address, Allocation allocation) {
+  if (in.trace) [[unlikely]]
+    in.trace->freed(*allocation.owner->card, allocation.kind, address, allocation.size);
+}
+
 bool is_inside(CUdeviceptr address, Kind kind);
 
 // Takes `size` bytes that are charged by the block. `extent` runs under the lock, after `take` has succeeded.
@@ -37,8 +47,10 @@ CUresult admit_blocks(Context& context, Kind kind, Bytes size, auto take, auto e
     const Locked locked(in.lock);
     const Extent taken = extent();
     enter(in, taken.address, {taken.size, kind, &context});
-    if (reservation.try_settle(kind, blocks.add(taken.address, taken.size))) [[likely]]
+    if (reservation.try_settle(kind, blocks.add(taken.address, taken.size))) [[likely]] {
+      trace_allocation(in, taken.address, {taken.size, kind, &context});
       return true;
+    }
     blocks.remove(taken.address, taken.size);
     in.allocations.erase(taken.address);
     return false;
@@ -53,6 +65,7 @@ inline Allocation take_entry(Books& from, CUdeviceptr address) {
   if (entry == from.allocations.end()) return {};
   const Allocation allocation = entry->second;
   from.allocations.erase(entry);
+  trace_free(from, address, allocation);
   return allocation;
 }
 

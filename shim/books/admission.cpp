@@ -46,6 +46,7 @@ Event refusal(Card& card, const char* call, Bytes requested) {
 
 CUresult refuse(Card& card, Bytes requested) {
   count_refusal(card, requested);
+  if (books().trace) Trace::refused(card, requested);
   InnerFailures::note_refusal(card.budget.limit());
   const char* call = active_hook(Api::driver)->base;
   session().log.write_folded(LogLevel::warn, fmt::format("{} was refused on GPU {}", call, card.ordinal()),

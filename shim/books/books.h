@@ -13,6 +13,7 @@
 #include "shim/books/driver.h"
 #include "shim/books/nvml_reader.h"
 #include "shim/lazy.h"
+#include "shim/trace/trace.h"
 
 namespace gpuguard {
 
@@ -57,6 +58,7 @@ struct Binding {
 using ArrayRegion = std::pair<const void*, std::array<std::uint64_t, 9>>;
 
 struct Books {
+  std::unique_ptr<Trace> trace;  // Null unless one is being written.
   Lazy<Driver> driver;
   Lazy<NvmlCalls> nvml_calls;
   Lazy<NvmlReader> nvml;

@@ -62,8 +62,7 @@ struct Card {
   Card(const CardFacts& found, const Settings& settings)
       : facts(found),
         first_view(View::of(settings, found.name, found.total)),
-        is_measured(first_view.is_limited() || settings.growth == Growth::paged || !settings.job.empty() ||
-                    settings.log_level <= LogLevel::info),
+        is_measured(first_view.is_limited() || settings.wants_figures()),
         // CUDA cannot start on a bad setting, but should a program get past that, it gets nothing.
         budget(settings.errors.empty() ? first_view.limit : 0) {}
 

@@ -117,6 +117,7 @@ bool settle_pooled(Pool& pool, Reservation& reservation, CUdeviceptr address, By
     return false;
   }
   pool.live += size;
+  trace_allocation(books(), address, {size, pool.kind, &pool});
   return true;
 }
 

@@ -28,6 +28,7 @@ Physical::~Physical() {
   if (size == 0) return;
   const Locked locked(books().lock);
   card.budget.refund(Kind::mapped, size);
+  if (books().trace) books().trace->freed(card, Kind::mapped, reinterpret_cast<std::uint64_t>(this), size);
 }
 
 bool settle_physical(Card& card, Reservation& reservation, CUmemGenericAllocationHandle handle, Bytes size) {
@@ -36,6 +37,8 @@ bool settle_physical(Card& card, Reservation& reservation, CUmemGenericAllocatio
   const Locked locked(books().lock);
   if (!reservation.try_settle(Kind::mapped, size)) return false;
   memory->size = size;
+  if (books().trace)
+    books().trace->allocated(card, Kind::mapped, reinterpret_cast<std::uint64_t>(memory.get()), size);
   stale = refer(handle, memory);
   return true;
 }

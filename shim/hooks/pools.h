@@ -20,6 +20,7 @@ CUresult free_async(auto real, CUdeviceptr address, CUstream stream) {
     queue_free(address, allocation, meant_by(stream));
   } else if (allocation.owner != nullptr) {
     enter(books(), address, allocation);
+    trace_allocation(books(), address, allocation);
   }
   return result;
 }

@@ -42,6 +42,8 @@ Result handle_and_log(Result (*real)(Args...), Args... args) {
   observe(typename Row::Base{}, function, result, args...);
   constexpr bool kIsAlwaysNoted = hook.role == Role::startup || hook.role == Role::code;
   const bool has_failed = hook.role != Role::query && result != 0;
+  if (current.books.trace) [[unlikely]]
+    current.books.trace->flush(hook, function, has_failed ? static_cast<int>(result) : 0);
   if (kIsAlwaysNoted || has_failed || current.log.shows(LogLevel::debug)) {
     log_call(hook, function, static_cast<int>(result), {Argument(args)...});
   }

@@ -5,6 +5,7 @@
 
 #include <array>
 #include <atomic>
+#include <span>
 #include <string_view>
 
 #include "shim/loader/assembly.h"
@@ -99,6 +100,21 @@ std::vector<std::string> loaded_libraries() {
       },
       &paths);
   return paths;
+}
+
+const void* library_record(const void* address) {
+  std::pair<ElfW(Addr), const void*> search(reinterpret_cast<ElfW(Addr)>(address), nullptr);
+  dl_iterate_phdr(
+      [](dl_phdr_info* info, std::size_t, void* data) {
+        auto& [wanted, found] = *static_cast<decltype(search)*>(data);
+        for (const ElfW(Phdr) & segment : std::span(info->dlpi_phdr, info->dlpi_phnum)) {
+          if (segment.p_type == PT_LOAD && wanted - info->dlpi_addr - segment.p_vaddr < segment.p_memsz)
+            found = info->dlpi_name;
+        }
+        return found != nullptr ? 1 : 0;
+      },
+      &search);
+  return search.second;
 }
 
 std::string path_holding(const void* address) {

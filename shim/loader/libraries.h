@@ -37,6 +37,9 @@ bool is_in_program(const void* address);
 
 std::vector<std::string> loaded_libraries();
 
+// The same for every address in one library, and null outside any. Unlike dladdr, it reads no symbol table.
+const void* library_record(const void* address);
+
 // The path of the library or program that holds `address`, or "" if none does.
 std::string path_holding(const void* address);
 

@@ -4,6 +4,7 @@
 #include <fmt/ranges.h>
 
 #include "policy/text.h"
+#include "policy/uncancellable.h"
 #include "shim/explain/explain.h"
 #include "shim/explain/loads.h"
 #include "shim/log/error_names.h"
@@ -173,6 +174,7 @@ void InnerFailures::note_refusal(Bytes limit) {
 void log_call(const Hook& hook, const void* real, int code,
               std::initializer_list<Argument> arguments) noexcept {
   const Call call{hook, real, code, arguments};
+  const Uncancellable uncancellable;
   try {
     if (session().log.shows(LogLevel::debug)) session().log.write(call.event(LogLevel::debug, "call"));
     if (hook.role == Role::startup) remember(call);

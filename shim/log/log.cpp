@@ -1,6 +1,5 @@
 #include "shim/log/log.h"
 
-#include <pthread.h>
 #include <spdlog/logger.h>
 #include <spdlog/sinks/sink.h>
 #include <unistd.h>
@@ -8,6 +7,7 @@
 #include <atomic>
 #include <system_error>
 
+#include "policy/uncancellable.h"
 #include "shim/log/output.h"
 
 namespace gpuguard {
@@ -52,13 +52,11 @@ class OneWriteSink final : public spdlog::sinks::sink {
 
 // Logging must not change the call's result, or be where a thread is cancelled.
 void without_escape(auto work) noexcept {
-  int cancel_state = 0;
-  pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel_state);
+  const Uncancellable uncancellable;
   try {
     work();
   } catch (const std::exception&) {  // Out of host memory: the event is lost.
   }
-  pthread_setcancelstate(cancel_state, nullptr);
 }
 
 }  // namespace

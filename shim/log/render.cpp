@@ -42,18 +42,23 @@ std::string render_text(const Event& event) {
   return text;
 }
 
+std::string json_line(const Fields& fields) {
+  Json line = Json::object();
+  for (const auto& [key, value] : fields)
+    line[std::string(key)] = std::visit([](const auto& held) { return to_json(held); }, value);
+  return line.dump(-1, ' ', true, Json::error_handler_t::replace) + '\n';
+}
+
 std::string render_json(const Event& event) {
   constexpr std::array kLevelNames{"trace", "debug", "info", "warn", "error", "critical"};
-  Json line{{"time", utc_now()},
-            {"pid", getpid()},
-            {"level", kLevelNames.at(static_cast<std::size_t>(event.level))},
-            {"event", event.name},
-            {"message", event.message}};
-  for (const auto& [key, value] : event.fields) {
-    line[std::string(key)] = std::visit([](const auto& held) { return to_json(held); }, value);
-  }
-  if (event.stack) line["stack"] = event.stack->frames();
-  std::string lines = line.dump(-1, ' ', true, Json::error_handler_t::replace) + '\n';
+  Fields fields{{"time", utc_now()},
+                {"pid", std::int64_t{getpid()}},
+                {"level", kLevelNames.at(static_cast<std::size_t>(event.level))},
+                {"event", std::string(event.name)},
+                {"message", event.message}};
+  fields.insert(fields.end(), event.fields.begin(), event.fields.end());
+  if (event.stack) fields.emplace_back("stack", event.stack->frames());
+  std::string lines = json_line(fields);
   for (const Event& follower : event.followers) lines += render_json(follower);
   return lines;
 }

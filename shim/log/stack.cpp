@@ -13,6 +13,8 @@
 #include <algorithm>
 #include <array>
 #include <cstring>
+#include <map>
+#include <mutex>
 
 #include "policy/text.h"
 #include "shim/lazy.h"
@@ -26,6 +28,7 @@ namespace gpuguard {
 namespace {
 
 constexpr std::size_t kMostFrames = 96;
+constexpr std::size_t kLongestFunction = 300;
 constexpr std::size_t kMostSteps = 4;
 
 Library load_libunwind() {
@@ -123,6 +126,29 @@ struct Place {
   Dl_info info{};
 };
 
+// Naming a frame in a large library takes about a millisecond, and stacks share most of theirs.
+struct FrameNames {
+  std::mutex mutex;
+  std::map<std::pair<void*, const void*>, std::string>
+      by_place;  // A library's record tells it from a later one.
+};
+constinit Lazy<FrameNames> the_names;
+
+std::string frame_at(void* address) {
+  FrameNames& names = the_names.get();
+  const std::pair key(address, library_record(address));
+  // Not waited for: after a fork, its holder may be gone.
+  if (const std::unique_lock lock{names.mutex, std::try_to_lock}; lock && names.by_place.contains(key))
+    return names.by_place[key];
+  const Place place(address);
+  const auto location =
+      fmt::format("{}+{:#x}", place.file(), place.call - static_cast<char*>(place.info.dli_fbase));
+  const std::string function = place.function().substr(0, kLongestFunction);
+  std::string frame = function.empty() ? location : fmt::format("{} ({})", function, location);
+  if (const std::unique_lock lock{names.mutex, std::try_to_lock}) names.by_place[key] = frame;
+  return frame;
+}
+
 }  // namespace
 
 std::size_t capture_native(std::span<void*> returns) {
@@ -150,9 +176,9 @@ Stack Stack::capture() {
 
 Stack::Stack(std::span<void* const> returns, std::span<const PythonFrame> python) {
   for (const PythonFrame& frame : python) python_.push_back({frame.file(), frame.line(), frame.function()});
-  const std::string interpreter = python.empty() ? "" : path_holding(python_interpreter());
+  const void* interpreter = python.empty() ? nullptr : library_record(python_interpreter());
   for (void* address : returns) {
-    if (!interpreter.empty() && path_holding(address) == interpreter) break;
+    if (interpreter != nullptr && library_record(address) == interpreter) break;
     if (!is_ours(address)) returns_.push_back(address);
   }
 }
@@ -160,15 +186,20 @@ Stack::Stack(std::span<void* const> returns, std::span<const PythonFrame> python
 std::string Stack::caller() const { return returns_.empty() ? "" : path_holding(returns_.front()); }
 
 std::vector<std::string> Stack::frames() const {
+  auto frames = native_frames();
+  std::ranges::move(python_frames(), std::back_inserter(frames));
+  return frames;
+}
+
+std::vector<std::string> Stack::native_frames() const {
   std::vector<std::string> frames;
-  for (void* address : returns_) {
-    const Place place(address);
-    const auto location =
-        fmt::format("{}+{:#x}", place.file(), place.call - static_cast<char*>(place.info.dli_fbase));
-    const std::string function = place.function();
-    frames.push_back(function.empty() ? location : fmt::format("{} ({})", function, location));
-  }
-  for (const PythonLine& line : python_) frames.push_back(to_text(line));
+  std::ranges::transform(returns_, std::back_inserter(frames), frame_at);
+  return frames;
+}
+
+std::vector<std::string> Stack::python_frames() const {
+  std::vector<std::string> frames;
+  std::ranges::transform(python_, std::back_inserter(frames), to_text);
   return frames;
 }
 

@@ -28,6 +28,8 @@ class Stack {
   // Innermost first: "cudaMalloc (libcudart.so.12+0x4e1a2)". In a Python program the interpreter's own frames
   // give way to its lines: "train.py:12 in main".
   [[nodiscard]] std::vector<std::string> frames() const;
+  [[nodiscard]] std::vector<std::string> native_frames() const;
+  [[nodiscard]] std::vector<std::string> python_frames() const;
 
   // Outermost first, a step for each library: "train.py:12 in main -> libcudart.so.12 (cudaMalloc)".
   [[nodiscard]] std::string summary() const;

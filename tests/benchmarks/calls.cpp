@@ -66,6 +66,15 @@ void alloc_free_20_mib(State& state) {
 }
 BENCHMARK(alloc_free_20_mib)->Arg(1000);
 
+[[gnu::noinline]] void call_from_depth(int depth, State& state) {
+  depth > 0 ? call_from_depth(depth - 1, state) : alloc_free(state);
+  benchmark::ClobberMemory();
+}
+
+// compare.py turns the trace on for this one.
+void traced_alloc_free_30_frames(State& state) { call_from_depth(22, state); }
+BENCHMARK(traced_alloc_free_30_frames)->Arg(1000);
+
 void pitched(State& state) {
   std::size_t pitch = 0;
   churn_linear(state, [&](CUdeviceptr* block) { return CU(cuMemAllocPitch_v2)(block, &pitch, 100, 8, 4); });

@@ -19,6 +19,8 @@ PROBE = [BUILD / "examples/fill_card", "--probe"]
 
 
 def time_call(case, environment):
+    if case.startswith("traced"):
+        environment = environment | {"GPUGUARD_TRACE": environment["GPUSIM_STATE"] + ".trace"}
     # A process for each case, so that none inherits another's blocks.
     flags = [f"--benchmark_filter=^{case}$", "--benchmark_min_time=0.02", "--benchmark_repetitions=3"]
     try:

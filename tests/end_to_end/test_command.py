@@ -69,7 +69,7 @@ def test_run_refuses_when_the_preload_could_not_take_effect(machine):
     assert "has a space" in machine.run(command, status=125).err
 
 
-@pytest.mark.parametrize("subcommand", ["run", "path", "doctor", "ps", "top", "set", "metrics"])
+@pytest.mark.parametrize("subcommand", ["run", "path", "doctor", "ps", "top", "set", "metrics", "report"])
 def test_help_has_an_example(gpuguard, subcommand):
     assert "Example:" in gpuguard(subcommand, "--help").out
 

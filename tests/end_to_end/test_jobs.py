@@ -62,7 +62,12 @@ def test_what_parts_a_child_from_its_job(machine, changes, code):
 
 
 def test_a_limit_set_by_the_script_covers_its_children(machine):
-    code = f"import subprocess; os.environ['GPUGUARD_LIMIT'] = '2G'; {TAKE}; subprocess.run({script(f'print({TAKE})')})"
+    code = f"""
+        import subprocess
+        os.environ['GPUGUARD_LIMIT'] = '2G'
+        {TAKE}
+        subprocess.run({script(f"print({TAKE})")})
+    """
     assert machine.python(code).words == ["2"]
 
 
@@ -103,22 +108,22 @@ def test_cuda_and_nvml_show_what_the_job_has_left(machine):
     assert machine.python(code, **JOB).words == ["724", "0", "424"]
 
 
+def crowd(machine, processes, kills, limit):
+    command = [FIXTURES / "crowd", str(processes), str(kills)]
+    return map(int, machine.run(command, limit=limit, GPUSIM_CONTEXT="2M", log_level="off").words)
+
+
 def test_64_processes_racing_at_the_limit_never_pass_it(machine):
-    # A context cannot be refused, so here they cost nothing.
-    peak, largest = machine.run(
-        [FIXTURES / "crowd", "64", "0"], limit="2G", GPUSIM_CONTEXT=0, log_level="off"
-    ).words
-    assert 1900 < int(peak) <= 2048
-    assert largest == "2048"
+    peak, largest = crowd(machine, 64, 0, "2G")
+    assert 2048 * 0.95 < peak <= 2048
+    assert largest == 2048 - 2
 
 
 def test_random_kills_lose_no_byte_and_block_nobody(machine):
-    kills = os.environ.get("TEST_KILLS", "1000")
-    peak, largest = machine.run(
-        [FIXTURES / "crowd", "6", kills], limit="512M", GPUSIM_CONTEXT=0, log_level="off"
-    ).words
-    assert 480 < int(peak) <= 512
-    assert largest == "512"
+    peak, largest = crowd(machine, 6, os.environ.get("TEST_KILLS", 1000), "512M")
+    # Each newcomer's context may land on a full budget.
+    assert 512 * 0.9 < peak <= 512 + 6 * 2
+    assert largest == 512 - 2
 
 
 def test_a_dead_processs_share_is_back_before_anyone_is_refused(machine):

@@ -1,6 +1,6 @@
 add_executable(gpuguard_command main.cpp doctor.cpp installation.cpp jobs.cpp launch.cpp metrics.cpp path.cpp ps.cpp
-  run.cpp set.cpp terminal.cpp top.cpp trial.cpp)
-target_link_libraries(gpuguard_command PRIVATE diagnosis headers::cli11 headers::cuda headers::event
+  report.cpp run.cpp set.cpp terminal.cpp top.cpp trial.cpp)
+target_link_libraries(gpuguard_command PRIVATE diagnosis report headers::cli11 headers::cuda headers::event
   headers::event_config ${event_LIBRARY})
 # Nothing here is hot, and CLI11 is slow to optimise.
 target_compile_options(gpuguard_command PRIVATE -O1)

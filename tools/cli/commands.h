@@ -28,6 +28,7 @@ void add_trial(CLI::App& app);
 void add_metrics(CLI::App& app);
 void add_path(CLI::App& app);
 void add_ps(CLI::App& app);
+void add_report(CLI::App& app);
 void add_set(CLI::App& app);
 void add_top(CLI::App& app);
 void add_run(CLI::App& app, const Tail& tail);

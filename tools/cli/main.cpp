@@ -25,6 +25,7 @@ int run_command(int argc, char** argv) {
   add_top(app);
   add_set(app);
   add_metrics(app);
+  add_report(app);
   add_trial(app);
   add_path(app);
   app.require_subcommand(0, 1);

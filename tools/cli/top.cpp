@@ -145,7 +145,8 @@ void add_top(CLI::App& app) {
   const CLI::Option* once = top->add_flag("--once")->description("Print one picture, as it does when piped");
   top->callback([once] {
     // Should this command be preloaded itself, it must still see the real card.
-    for (const char* name : {"GPUGUARD_LIMIT", "GPUGUARD_GROWTH", "GPUGUARD_HEADROOM", "GPUGUARD_JOB"})
+    for (const char* name :
+         {"GPUGUARD_LIMIT", "GPUGUARD_GROWTH", "GPUGUARD_HEADROOM", "GPUGUARD_JOB", "GPUGUARD_TRACE"})
       unsetenv(name);
     setenv("GPUGUARD_LOG_LEVEL", "off", 1);
     if (!*once && isatty(STDOUT_FILENO) != 0 && isatty(STDIN_FILENO) != 0) return watch();

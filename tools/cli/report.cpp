@@ -1,0 +1,117 @@
+#include <fmt/format.h>
+#include <unistd.h>
+
+#include <filesystem>
+#include <fstream>
+
+#include "policy/text.h"
+#include "policy/trace_format.h"
+#include "tools/cli/commands.h"
+#include "tools/report/page.h"
+#include "tools/report/perfetto.h"
+#include "tools/report/summary.h"
+
+namespace gpuguard::cli {
+namespace {
+
+struct Options {
+  std::vector<std::string> traces;
+  std::string page;
+  std::string perfetto;
+};
+
+// Takes its file's place only when it is complete, so that bad input loses nothing.
+class Output {
+ public:
+  explicit Output(const std::string& path)
+      : path_(path), is_special_(std::filesystem::is_other(path) || std::filesystem::is_symlink(path)) {
+    std::string start(256, '\0');
+    if (std::filesystem::is_regular_file(path)) std::ifstream(path).read(start.data(), std::ssize(start));
+    if (contains(start, fmt::format(R"("format":"{}")", kTraceFormat)))
+      throw Failure(path + " is a trace, and will not be overwritten");
+    stream.open(is_special_ ? path : draft());
+    if (!stream) throw std::system_error(errno, std::generic_category(), "cannot write " + path);
+  }
+  Output(const Output&) = delete;
+  Output& operator=(const Output&) = delete;
+  ~Output() { unlink(draft().c_str()); }
+
+  void commit() {
+    stream.close();
+    if (!stream) throw std::system_error(errno, std::generic_category(), "cannot write " + path_);
+    if (!is_special_) std::filesystem::rename(draft(), path_);
+  }
+
+  std::ofstream stream;
+
+ private:
+  [[nodiscard]] std::string draft() const { return fmt::format("{}.{}.partial", path_, getpid()); }
+
+  std::string path_;
+  bool is_special_;
+};
+
+class Progress {
+ public:
+  Progress() = default;
+  Progress(const Progress&) = delete;
+  Progress& operator=(const Progress&) = delete;
+  ~Progress() {
+    if (is_shown_) fmt::print(stderr, "\r{:12}\r", "");
+  }
+
+  void show(double fraction) {
+    is_shown_ = isatty(STDERR_FILENO) != 0;
+    if (is_shown_) fmt::print(stderr, "\rreading {:3.0f}%", 100 * fraction);
+  }
+
+ private:
+  bool is_shown_ = false;
+};
+
+void write_report(const Options& options) {
+  std::optional<Output> page;
+  std::optional<Output> exported;
+  std::optional<report::PerfettoWriter> perfetto;
+  if (!options.page.empty()) page.emplace(options.page);
+  if (!options.perfetto.empty()) perfetto.emplace(exported.emplace(options.perfetto).stream);
+
+  report::Analysis analysis;
+  const auto take = [&](const report::Record& record) {
+    const report::Seat* seat = analysis.take(record);
+    if (perfetto) perfetto->add(record, seat);
+  };
+  {
+    Progress progress;
+    report::read_records(options.traces, take, [&](double fraction) { progress.show(fraction); });
+  }
+  if (analysis.is_empty()) throw Failure("the trace is empty");
+  analysis.finish();
+
+  fmt::print("{}", as_text(analysis));
+  if (page) {
+    page->stream << as_page(analysis);
+    page->commit();
+  }
+  if (perfetto && exported) {
+    perfetto->finish();
+    exported->commit();
+  }
+}
+
+}  // namespace
+
+void add_report(CLI::App& app) {
+  CLI::App* command = app.add_subcommand("report", "Show where a traced job's memory went");
+  command->footer(
+      "Example:\n  gpuguard run --trace run.jsonl -- python train.py\n  gpuguard report run.jsonl -o "
+      "run.html");
+  const auto options = std::make_shared<Options>();
+  command->add_option("TRACE", options->traces, "Files that GPUGUARD_TRACE wrote")->required();
+  command->add_option("-o,--output", options->page, "Write a page too")->option_text("FILE.html");
+  command->add_option("--perfetto", options->perfetto, "Write a trace for Perfetto too")
+      ->option_text("FILE.json");
+  command->callback([options] { write_report(*options); });
+}
+
+}  // namespace gpuguard::cli
