@@ -1,6 +1,13 @@
 # Finds each dependency on the system, or where tools/bootstrap put it.
 set(GPUGUARD_DEPS ${PROJECT_SOURCE_DIR}/.deps)
-list(APPEND CMAKE_PREFIX_PATH ${GPUGUARD_DEPS}/usr)
+if(GPUGUARD_RELEASE_PREFIX)
+  # tools/release builds for an older glibc, so nothing may come from the system.
+  set(CMAKE_PREFIX_PATH ${GPUGUARD_RELEASE_PREFIX})
+  set(CMAKE_FIND_USE_CMAKE_SYSTEM_PATH OFF)
+  add_link_options(-static-libstdc++ -static-libgcc)
+else()
+  list(APPEND CMAKE_PREFIX_PATH ${GPUGUARD_DEPS}/usr)
+endif()
 find_program(GPUGUARD_PYTHON python3 PATHS ${GPUGUARD_DEPS}/bin NO_CMAKE_PATH REQUIRED)
 find_package(Threads REQUIRED)
 
@@ -25,9 +32,9 @@ find_headers(robin_map tsl/robin_map.h)
 find_headers(cli11 CLI/CLI.hpp)
 find_headers(event event2/http.h)
 find_headers(event_config event2/event-config.h)
-find_library(event_LIBRARY libevent.a REQUIRED)
+find_library(event_LIBRARY NAMES libevent.a libevent-2.1.so.7 REQUIRED)
 find_headers(unwind libunwind-common.h)
-find_library(unwind_LIBRARY libunwind.so.8 REQUIRED)
+find_library(unwind_LIBRARY libunwind.so.8)
 
 set(toolkit /usr/local/cuda/include)
 if(DEFINED ENV{CUDA_HOME})

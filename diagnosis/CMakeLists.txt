@@ -1,6 +1,6 @@
 add_library(diagnosis STATIC
   diagnose.cpp facts.cpp isolated.cpp version.cpp
-  probes/files.cpp probes/frameworks.cpp probes/kernel.cpp probes/libraries.cpp probes/nvml.cpp probes/process.cpp
+  probes/frameworks.cpp probes/kernel.cpp probes/libraries.cpp probes/nvml.cpp probes/process.cpp
   rules/access.cpp rules/compatibility.cpp rules/cudnn.cpp rules/kernel.cpp rules/libcuda.cpp rules/memory.cpp
   rules/process.cpp rules/rules.cpp)
 target_link_libraries(diagnosis PUBLIC policy headers::json PRIVATE headers::nvml ${CMAKE_DL_LIBS})

@@ -29,5 +29,6 @@ int main(int argc, char** argv) {
   std::size_t taken = 0;
   for (CUdeviceptr block = 0; FIND(driver, cuMemAlloc_v2)(&block, kStep) == CUDA_SUCCESS;) taken += kStep;
   std::printf("fill_card: out of memory after %zu MiB\n", taken >> 20);
+  std::fflush(stdout);
   if (argc > 1 && std::string_view(argv[1]) == "--hold") std::getchar();
 }

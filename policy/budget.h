@@ -33,7 +33,12 @@ class Budget {
   explicit Budget(Bytes limit) : limit_(limit) {}
 
   // From now on the limit is the job's, and its other processes spend it too.
-  void share_through(ledger::Share& share) { share_ = &share; }
+  void share_through(ledger::Share& job) { share_ = &job; }
+  // And all of this user's jobs spend the site's, which nothing raises.
+  void stay_under(ledger::Share& site, Bytes ceiling) {
+    site_ = &site;
+    ceiling_ = ceiling;
+  }
 
   // These two are safe to read without the lock.
   [[nodiscard]] Bytes limit() const { return limit_.load(std::memory_order_relaxed); }
@@ -48,12 +53,21 @@ class Budget {
 
   // These four look at the job's ledger.
   void follow_limit() {
-    if (share_ != nullptr) limit_.store(share_->limit(), std::memory_order_relaxed);
+    if (share_ == nullptr) return;
+    job_limit_ = share_->limit();
+    if (site_ != nullptr) site_->limit();
+    limit_.store(std::min(job_limit_, ceiling_), std::memory_order_relaxed);
   }
+  // Where the site's ceiling leaves less than the job's limit does, the difference counts as used.
   Bytes used_by_job(bool forgets_the_dead = false) {
     follow_limit();
-    if (share_ != nullptr && forgets_the_dead) share_->sweep_if_stale();
-    return used() + (share_ != nullptr ? share_->held_by_others() : 0);
+    Bytes others = 0;
+    for (auto [share, its_limit] : {std::pair(share_, job_limit_), std::pair(site_, ceiling_)}) {
+      if (share == nullptr) break;
+      if (forgets_the_dead) share->sweep_if_stale();
+      others = std::max(others, minus(share->held_by_others(), its_limit - limit()));
+    }
+    return used() + others;
   }
   Bytes remaining() {
     const Bytes spent = used_by_job();
@@ -113,12 +127,17 @@ class Budget {
     if (more == 0 || (needed <= limit() && (share_ == nullptr || needed <= share_->held()))) return true;
     if (share_ != nullptr && more >= kAlwaysCheckFrom) share_->check();
     follow_limit();
-    return needed <= limit() && (needed <= share_->held() || share_->try_raise(needed, limit()));
+    if (needed > limit() || needed <= share_->held()) return needed <= limit();
+    if (!share_->try_raise(needed, job_limit_)) return false;
+    if (site_ == nullptr || site_->try_raise(needed, ceiling_)) return true;
+    share_->set(site_->held());
+    return false;
   }
 
   void publish(Bytes spare = 0) {
-    if (share_ != nullptr && (share_->held() < used() || share_->held() - used() > spare))
-      share_->set(used());
+    if (share_ == nullptr || (share_->held() >= used() && share_->held() - used() <= spare)) return;
+    share_->set(used());
+    if (site_ != nullptr) site_->set(used());
   }
 
   void add(Kind kind, Bytes size) {
@@ -135,6 +154,9 @@ class Budget {
 
   std::atomic<Bytes> limit_;
   ledger::Share* share_ = nullptr;
+  ledger::Share* site_ = nullptr;
+  Bytes job_limit_ = kUnlimited;
+  Bytes ceiling_ = kUnlimited;
   Bytes held_ = 0;
   Bytes in_transit_ = 0;
   Bytes turnover_ = 0;

@@ -1,6 +1,7 @@
 #include "policy/job.h"
 
 #include <fmt/format.h>
+#include <sys/stat.h>
 
 #include <algorithm>
 #include <array>
@@ -79,6 +80,11 @@ std::string tree_marker(std::string_view inherited, const Launch& launch) {
 
 JobName job_of(const Settings& settings, std::string_view marker, std::string_view process) {
   if (settings.scope == Scope::user) return {"user", "user"};
+  // A pod's containers share /dev/shm, but not their mounts.
+  if (struct stat mounts{}; settings.scope == Scope::container) {
+    stat("/proc/self/ns/mnt", &mounts);
+    return {fmt::format("container {}", mounts.st_ino), "container"};
+  }
   if (settings.scope == Scope::job && !settings.job.empty()) return {"named " + settings.job, settings.job};
   const Marker tree(marker);
   const bool is_in_tree =

@@ -11,6 +11,9 @@ namespace gpuguard {
 // Carries a process tree's identity to its children, as "uid:token:label". It survives their parents.
 inline constexpr const char* kTreeVariable = "GPUGUARD_TREE";
 
+// The label of a user's account under the site's ceiling.
+inline constexpr const char* kSiteLabel = "(site limit)";
+
 struct Launch {
   std::span<char* const> arguments;
   unsigned uid;

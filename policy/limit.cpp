@@ -37,7 +37,7 @@ std::optional<int> parse_key(std::string_view key) {
 void reject_ambiguous_comma(std::string_view left, std::string_view right) {
   const auto equals = left.find('=');
   const auto number = cleaned(equals == kNone ? left : left.substr(equals + 1));
-  if (!all_digits(number)) return;
+  if (!all_digits(number) || left.ends_with('\'') || left.ends_with('"')) return;
   if (right.find('=') == kNone) {
     if (!all_digits(right.substr(0, 1)) || (equals != kNone && right.find('.') != kNone)) return;
     throw BadValue(fmt::format("a comma separates cards; for a decimal write {}.{}", number, right));
@@ -90,13 +90,23 @@ void Limit::add(std::string_view entry) {
 Bytes Limit::for_card(const CardName& card, Bytes total) const {
   Bytes limit = kUnlimited;
   for (const Entry& entry : named_) {
-    if (entry.names(card)) limit = std::min(limit, entry.amount.of(total));
+    // With the index unknown, any numbered entry may be this card's.
+    const bool is_by_index = uses_nvml_index_ && entry.ordinal;
+    if (is_by_index ? card.index < 0 || card.index == entry.ordinal : entry.names(card))
+      limit = std::min(limit, entry.amount.of(total));
   }
   return limit == kUnlimited && others_ ? others_->of(total) : limit;
 }
 
+Limit Limit::by_nvml_index() const {
+  Limit indexed = *this;
+  indexed.uses_nvml_index_ = true;
+  return indexed;
+}
+
 std::vector<std::string> Limit::mismatches(std::span<const CardName> cards) const {
   std::vector<std::string> warnings;
+  if (uses_nvml_index_) return warnings;
   for (const Entry& entry : named_) {
     const auto matches =
         std::ranges::count_if(cards, [&](const CardName& card) { return entry.names(card); });

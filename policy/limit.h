@@ -14,6 +14,7 @@ namespace gpuguard {
 struct CardName {
   int ordinal = -1;  // -1 if this process cannot see the card
   std::string uuid;  // "GPU-3f2a...", or empty if the driver has none
+  int index = -1;    // NVML's, or -1 if that is unknown
 };
 
 // Whether `prefix` starts `uuid`, whatever their case, dashes and GPU- or MIG- labels.
@@ -27,6 +28,10 @@ class Limit {
   // kUnlimited if no entry covers the card. Of several entries that name it, the smallest holds.
   [[nodiscard]] Bytes for_card(const CardName& card, Bytes total) const;
   [[nodiscard]] bool is_set() const { return others_ || !named_.empty(); }
+
+  // The same limit, with its numbers meaning NVML's indices, which a user cannot reorder.
+  [[nodiscard]] Limit by_nvml_index() const;
+  [[nodiscard]] bool needs_nvml_index() const { return uses_nvml_index_ && !named_.empty(); }
 
   // A warning for each entry that names none of these cards, or several.
   [[nodiscard]] std::vector<std::string> mismatches(std::span<const CardName> cards) const;
@@ -46,6 +51,7 @@ class Limit {
 
   std::optional<Amount> others_;
   std::vector<Entry> named_;
+  bool uses_nvml_index_ = false;
 };
 
 }  // namespace gpuguard

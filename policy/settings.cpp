@@ -103,25 +103,60 @@ void apply(const Setting& setting, std::string_view value, Settings& into) {
   }
 }
 
+// HAMi's and KAI's variables. HAMi numbers cards as NVML does, and to it 0 means unset.
+class SchedulerLimit {
+ public:
+  void take(std::string_view name, std::string_view value) {
+    constexpr std::string_view kHami = "CUDA_DEVICE_MEMORY_LIMIT";
+    const auto suffix = name.starts_with(kHami) ? name.substr(kHami.size()) : "?";
+    const bool is_for_one_card = suffix.starts_with('_') && all_digits(suffix.substr(1));
+    if ((!suffix.empty() && !is_for_one_card && name != "GPU_PORTION") || cleaned(value).empty()) return;
+    try {
+      if (Amount::parse(value).is_zero()) return;
+      if (is_for_one_card) cards_ += fmt::format("{}='{}',", suffix.substr(1), cleaned(value));
+      if (suffix.empty() || (!is_for_one_card && others_.empty())) others_ = cleaned(value);
+    } catch (const BadValue& problem) {
+      errors_.push_back(
+          fmt::format("{}=\"{}\" is not valid: {}", name, value.substr(0, kLongestQuote), problem.what()));
+    }
+  }
+
+  void apply(Settings& into) const {
+    into.errors.insert(into.errors.end(), errors_.begin(), errors_.end());
+    if (cards_.empty() && others_.empty()) return;
+    apply_setting("GPUGUARD_LIMIT", cards_ + others_, into);
+    into.limit = into.limit.by_nvml_index();
+    into.scope = Scope::container;
+  }
+
+ private:
+  std::string cards_;
+  std::string others_;
+  std::vector<std::string> errors_;
+};
+
 }  // namespace
 
 std::span<const Setting> settings_table() { return kSettings; }
 
-Settings read_settings(const char* const* environment) {
-  Settings settings;
+void apply_setting(std::string_view name, std::string_view value, Settings& into) {
+  if (value.empty() || name == kTreeVariable) return;
+  const auto* known = std::ranges::find(kSettings, name, &Setting::name);
+  known != kSettings.end() ? apply(*known, value, into) : warn_of_unknown(name, into);
+}
+
+Settings read_settings(const char* const* environment, Settings defaults) {
+  Settings settings = std::move(defaults);
+  SchedulerLimit from_scheduler;
   for (; environment != nullptr && *environment != nullptr; ++environment) {
     const std::string_view entry = *environment;
     const auto equals = entry.find('=');
-    if (!entry.starts_with(kPrefix) || equals == std::string_view::npos) continue;
-    const auto name = cleaned(entry.substr(0, equals));
-    const auto value = cleaned(entry.substr(equals + 1));
-    if (value.empty()) continue;
-    if (const auto* known = std::ranges::find(kSettings, name, &Setting::name); known != kSettings.end()) {
-      apply(*known, value, settings);
-    } else if (name != kTreeVariable) {
-      warn_of_unknown(name, settings);
-    }
+    if (equals == std::string_view::npos) continue;
+    const auto name = entry.substr(0, equals);
+    if (name.starts_with(kPrefix)) apply_setting(cleaned(name), cleaned(entry.substr(equals + 1)), settings);
+    from_scheduler.take(name, entry.substr(equals + 1));
   }
+  if (!settings.limit.is_set()) from_scheduler.apply(settings);
   if (settings.wait.count() != 0 && !settings.limit.is_set()) {
     settings.warnings.emplace_back(
         "GPUGUARD_WAIT waits for a limit to be free, and GPUGUARD_LIMIT is not set");

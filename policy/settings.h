@@ -14,7 +14,7 @@ namespace gpuguard {
 
 enum class Growth { off, on, paged };
 enum class LogLevel { trace, debug, info, warn, error, critical, off };  // in spdlog's order
-enum class Scope { job, process, user };
+enum class Scope { job, process, user, container };
 enum class LogFormat { text, json };
 
 struct Settings {
@@ -29,6 +29,12 @@ struct Settings {
   std::string log_file;
   std::string trace;
   LogFormat log_format = LogFormat::text;
+
+  Limit site_limit;
+  std::string site_state_folder;
+  bool may_write_files = true;
+
+  [[nodiscard]] bool has_limit() const { return limit.is_set() || site_limit.is_set(); }
 
   // Whether memory is counted even on a card that has no limit.
   [[nodiscard]] bool wants_figures() const {
@@ -52,6 +58,9 @@ struct Setting {
 std::span<const Setting> settings_table();
 
 // `environment` is a null-terminated list of NAME=VALUE, like environ.
-Settings read_settings(const char* const* environment);
+Settings read_settings(const char* const* environment, Settings defaults = {});
+
+// A bad value becomes an error in `into`, and an unknown name a warning.
+void apply_setting(std::string_view name, std::string_view value, Settings& into);
 
 }  // namespace gpuguard

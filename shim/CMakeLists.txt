@@ -27,4 +27,6 @@ target_link_options(gpuguard PRIVATE -static-libstdc++ -static-libgcc
 set_target_properties(shim_core gpuguard PROPERTIES CXX_VISIBILITY_PRESET hidden)
 set_target_properties(gpuguard PROPERTIES LINK_DEPENDS ${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
 
-configure_file(${unwind_LIBRARY} ${CMAKE_LIBRARY_OUTPUT_DIRECTORY}/gpuguard/libunwind.so.8 COPYONLY)
+if(unwind_LIBRARY)
+  configure_file(${unwind_LIBRARY} ${CMAKE_LIBRARY_OUTPUT_DIRECTORY}/gpuguard/libunwind.so.8 COPYONLY)
+endif()

@@ -1,11 +1,13 @@
 #include "shim/growth.h"
 
 #include <fmt/format.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <array>
 
 #include "policy/growth.h"
+#include "policy/site.h"
 #include "shim/environment.h"
 #include "shim/loader/libraries.h"
 
@@ -24,7 +26,10 @@ bool set_unless_chosen(const GrowthSwitch& row) {
 
 void set_growth_switches_at_load() {
   const std::array<const char*, 2> only_growth{environment_entry("GPUGUARD_GROWTH"), nullptr};
-  if (only_growth[0] == nullptr || read_settings(only_growth.data()).growth == Growth::off) return;
+  if (only_growth[0] == nullptr && access(kSiteFile, F_OK) != 0) return;
+  // This early the password database may load libraries that are not ready, and growth is no privilege.
+  const auto user_name = [] { return std::string(environment_value("USER")); };
+  if (load_settings(only_growth.data(), user_name).growth == Growth::off) return;
   for (const GrowthSwitch& row : growth_switches()) set_unless_chosen(row);
 }
 

@@ -2,11 +2,13 @@
 
 #include <fmt/format.h>
 #include <pthread.h>
+#include <sys/auxv.h>
 #include <unistd.h>
 #include <unwind.h>
 
 #include <cerrno>
 
+#include "policy/site.h"
 #include "shim/books/cards.h"
 #include "shim/books/job.h"
 #include "shim/explain/history.h"
@@ -17,7 +19,7 @@ namespace gpuguard {
 namespace {
 
 bool asks_for_policy(const Settings& settings) {
-  return settings.limit.is_set() || settings.growth != Growth::off || settings.headroom ||
+  return settings.has_limit() || settings.growth != Growth::off || settings.headroom ||
          settings.wants_figures() || !settings.errors.empty();
 }
 
@@ -39,8 +41,10 @@ void after_fork_in_child() {
   const int saved_errno = errno;
   next_loader();
   pthread_atfork(nullptr, nullptr, after_fork_in_child);
-  set_growth_switches_at_load();
-  mark_process_tree({argv, static_cast<std::size_t>(argc)});
+  if (getauxval(AT_SECURE) == 0) {
+    set_growth_switches_at_load();
+    mark_process_tree({argv, static_cast<std::size_t>(argc)});
+  }
   errno = saved_errno;
 }
 
@@ -60,7 +64,7 @@ void after_fork_in_child() {
 
 Session::Session()
     : pid(getpid()),
-      settings(read_settings(environ)),
+      settings(load_settings(environ, own_user_name)),
       job(own_job(settings)),
       state_folder(settings.state_folder.empty() ? "" : absolute(settings.state_folder)),
       has_policy(asks_for_policy(settings)),

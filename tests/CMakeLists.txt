@@ -42,7 +42,7 @@ add_subdirectory(benchmarks)
 add_test(NAME hardware_suite_on_the_simulator COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/hardware/run --simulate)
 set_tests_properties(hardware_suite_on_the_simulator PROPERTIES ENVIRONMENT TEST_BUILD=${PROJECT_BINARY_DIR})
 
-foreach(suite end_to_end frameworks)
+foreach(suite end_to_end frameworks packages)
   file(GLOB files CONFIGURE_DEPENDS ${suite}/test_*.py)
   foreach(file ${files})
     get_filename_component(name ${file} NAME_WE)

@@ -8,8 +8,8 @@
 #include <array>
 #include <ctime>
 
-#include "diagnosis/probes/files.h"
 #include "diagnosis/probes/probes.h"
+#include "policy/files.h"
 #include "policy/text.h"
 
 namespace gpuguard::diagnosis {

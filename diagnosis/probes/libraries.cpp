@@ -3,8 +3,8 @@
 
 #include <algorithm>
 
-#include "diagnosis/probes/files.h"
 #include "diagnosis/probes/probes.h"
+#include "policy/files.h"
 #include "policy/text.h"
 
 namespace gpuguard::diagnosis {

@@ -6,8 +6,9 @@
 
 #include <cerrno>
 
-#include "diagnosis/probes/files.h"
 #include "diagnosis/probes/probes.h"
+#include "policy/files.h"
+#include "policy/glibc.h"
 
 namespace gpuguard::diagnosis {
 namespace {
@@ -25,7 +26,8 @@ std::string container_marker() {
 
 // Two things that the driver does at start. The descriptors go with this child.
 std::string blocked_operation() {
-  if (syscall(SYS_memfd_create, "probe", 0) < 0 && (errno == EPERM || errno == EACCES)) return "memfd_create";
+  if (syscall(GPUGUARD_SYS_MEMFD_CREATE, "probe", 0) < 0 && (errno == EPERM || errno == EACCES))
+    return "memfd_create";
   if (open("/proc/thread-self/comm", O_WRONLY) < 0 && errno == EACCES)
     return "writing /proc/self/task/*/comm";
   return "";

@@ -2,8 +2,8 @@
 #include <algorithm>
 #include <array>
 
-#include "diagnosis/probes/files.h"
 #include "diagnosis/rules/rules.h"
+#include "policy/files.h"
 
 namespace gpuguard::diagnosis {
 namespace {

@@ -8,6 +8,7 @@
 #include <memory>
 #include <system_error>
 
+#include "policy/glibc.h"
 #include "policy/text.h"
 
 namespace gpuguard::ledger {

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
+#include "policy/site.h"
 #include "shim/books/job.h"
 #include "shim/loader/hook.h"
 #include "shim/log/calls.h"
@@ -25,21 +26,22 @@ Event refusal(Card& card, const char* call, Bytes requested) {
   const Bytes limit = card.budget.limit();
   const std::string by_kind = fmt::format("{}", fmt::join(parts, ", "));
   const std::string others = other_holders(card);
-  return {.level = LogLevel::warn,
-          .name = "refused",
-          .message = fmt::format(
-              "{} refused: {} asked on {}, with {} in use of a limit of {} (GPUGUARD_LIMIT)", call,
-              format_bytes(requested), label(card), format_bytes(used), format_bytes(limit)),
-          .fields = {{"call", call},
-                     {"gpu", std::int64_t{card.ordinal()}},
-                     {"uuid", card.facts.name.uuid},
-                     {"requested", requested},
-                     {"used", used},
-                     {"limit", limit},
-                     {"held", by_kind},
-                     {"others", others}},
-          .notes = {{"held", by_kind}, {"others", others}},
-          .stack = Stack::capture()};
+  return {
+      .level = LogLevel::warn,
+      .name = "refused",
+      .message = fmt::format("{} refused: {} asked on {}, with {} in use of a limit of {} ({})", call,
+                             format_bytes(requested), label(card), format_bytes(used), format_bytes(limit),
+                             is_site_limit_binding(card) ? kSiteFile : "GPUGUARD_LIMIT"),
+      .fields = {{"call", call},
+                 {"gpu", std::int64_t{card.ordinal()}},
+                 {"uuid", card.facts.name.uuid},
+                 {"requested", requested},
+                 {"used", used},
+                 {"limit", limit},
+                 {"held", by_kind},
+                 {"others", others}},
+      .notes = {{"held", by_kind}, {"others", others}},
+      .stack = Stack::capture()};
 }
 
 }  // namespace

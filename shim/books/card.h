@@ -80,6 +80,7 @@ struct Card {
   Card* next = nullptr;  // Set before the card is published.
 
   std::unique_ptr<ledger::Share> share;  // Null on a card that is not measured.
+  std::unique_ptr<ledger::Share> site_share;
   std::atomic<bool> has_waited = false;
   Budget budget;
   // Even an empty reservation stands for a call that may change the card.

@@ -48,15 +48,18 @@ void report_policy(const Card& card) {
 [[gnu::noinline]] Card* learn_card(CUdevice ordinal) {
   std::size_t total = 0;
   if (!answered(driver().cuDeviceTotalMem_v2(&total, ordinal))) return nullptr;
+  const Settings& settings = session().settings;
+  const std::string uuid = uuid_of(ordinal);
+  const bool needs_index = settings.limit.needs_nvml_index() || settings.site_limit.needs_nvml_index();
   const CardFacts facts{
-      .name = {ordinal, uuid_of(ordinal)},
+      .name = {ordinal, uuid, needs_index ? books().nvml.get().index(uuid) : -1},
       .total = total,
       .resident_threads = attribute_of(ordinal, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT) *
                           attribute_of(ordinal, CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_MULTIPROCESSOR),
       .is_integrated = attribute_of(ordinal, CU_DEVICE_ATTRIBUTE_INTEGRATED) != 0,
       .can_page = attribute_of(ordinal, CU_DEVICE_ATTRIBUTE_CONCURRENT_MANAGED_ACCESS) != 0};
-  auto fresh = std::make_unique<Card>(facts, session().settings);
-  if (fresh->is_measured && session().settings.errors.empty()) join_job(*fresh);
+  auto fresh = std::make_unique<Card>(facts, settings);
+  if (fresh->is_measured && settings.errors.empty()) join_job(*fresh);
   {
     const Locked locked(books().lock);
     if (Card* earlier = known_card(ordinal)) return earlier;

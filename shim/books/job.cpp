@@ -21,8 +21,8 @@ Launch launch_with(std::span<char* const> arguments) {
 }
 
 // CUDA and NVML label a MIG instance's UUID differently, so the label is left out.
-std::string ledger_for(const CardName& card, Bytes limit) {
-  return ledger::ledger_name(session().job.key, limit,
+std::string ledger_for(const CardName& card, Bytes limit, const std::string& key = session().job.key) {
+  return ledger::ledger_name(key, limit,
                              card.uuid.size() > 4 ? card.uuid.substr(4) : std::to_string(card.ordinal));
 }
 
@@ -47,14 +47,25 @@ JobName own_job(const Settings& settings) {
 }
 
 void join_job(Card& card) {
+  const Settings& settings = session().settings;
   const CardFacts& facts = card.facts;
-  const Bytes limit = card.first_view.limit;
-  card.share = std::make_unique<ledger::Share>(
-      ledger::Address{session().state_folder, ledger_for(facts.name, limit)},
-      ledger::Description{field_of<136>(session().job.label), field_of<48>(facts.name.uuid),
-                          facts.name.ordinal, facts.total, limit},
-      ledger::Member{getpid(), field_of<28>(program_invocation_short_name)});
+  const auto join = [&](const std::string& base, const std::string& file, const std::string& label,
+                        Bytes limit) {
+    return std::make_unique<ledger::Share>(
+        ledger::Address{base, file},
+        ledger::Description{field_of<136>(label), field_of<48>(facts.name.uuid), facts.name.ordinal,
+                            facts.total, limit},
+        ledger::Member{getpid(), field_of<28>(program_invocation_short_name)});
+  };
+  if (!settings.may_write_files) return;
+  const Bytes limit = settings.limit.for_card(facts.name, facts.total);
+  card.share = join(session().state_folder, ledger_for(facts.name, limit), session().job.label, limit);
   card.budget.share_through(*card.share);
+  if (const Bytes ceiling = settings.site_limit.for_card(facts.name, facts.total); ceiling != kUnlimited) {
+    card.site_share =
+        join(settings.site_state_folder, ledger_for(facts.name, 0, "site"), kSiteLabel, ceiling);
+    card.budget.stay_under(*card.site_share, ceiling);
+  }
   card.budget.follow_limit();
 }
 
@@ -63,6 +74,7 @@ void leave_job() {
   const std::unique_lock locked(books().lock, std::try_to_lock);
   for (const Card* card = books().cards; locked && card != nullptr; card = card->next) {
     if (card->share) card->share->remove_if_last();
+    if (card->site_share) card->site_share->remove_if_last();
   }
 }
 
@@ -70,6 +82,7 @@ void sweep_job(Card& card) {
   if (!card.share) return;
   std::unique_lock locked(books().lock);
   card.share->sweep();
+  if (card.site_share) card.site_share->sweep();
   card.budget.follow_limit();
   locked.unlock();
   report_ledger_problem(card);
@@ -82,7 +95,8 @@ void follow_job_limit(Card& card) {
 
 void report_ledger_problem(Card& card) {
   std::unique_lock locked(books().lock);
-  const std::string problem = card.share ? card.share->take_problem() : "";
+  std::string problem = card.share ? card.share->take_problem() : "";
+  if (problem.empty() && card.site_share) problem = card.site_share->take_problem();
   locked.unlock();
   if (problem.empty() || !card.view().is_limited()) return;
   session().log.say_once(
@@ -94,12 +108,23 @@ void report_ledger_problem(Card& card) {
 void count_refusal(Card& card, Bytes size) {
   const Locked locked(books().lock);
   if (card.share) card.share->count_refusal(size);
+  if (card.site_share) card.site_share->count_refusal(size);
+}
+
+bool is_site_limit_binding(const Card& card) {
+  const Locked locked(books().lock);
+  if (!card.site_share) return !card.share && session().settings.site_limit.is_set();
+  const Bytes ceiling = session().settings.site_limit.for_card(card.facts.name, card.facts.total);
+  return minus(ceiling, card.site_share->held_by_others()) <
+         minus(card.share->limit(), card.share->held_by_others());
 }
 
 std::string other_holders(const Card& card) {
   constexpr std::size_t kMostNamed = 8;
-  auto account = card.share
-                     ? ledger::read_account(session().state_folder, geteuid(), card.share->address().name)
+  // Under a site's ceiling, the user's other jobs may be the ones that hold the memory.
+  const ledger::Share* share = is_site_limit_binding(card) ? card.site_share.get() : card.share.get();
+  auto account = share != nullptr
+                     ? ledger::read_account(share->address().base, geteuid(), share->address().name)
                      : std::nullopt;
   if (!account) return "";
   std::erase_if(account->holders,

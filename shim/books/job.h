@@ -25,6 +25,8 @@ void follow_job_limit(Card& card);
 void report_ledger_problem(Card& card);
 void count_refusal(Card& card, Bytes size);
 
+bool is_site_limit_binding(const Card& card);
+
 // "pid 4122 (python) 1.5 GiB, ...", or "" if this process is alone.
 std::string other_holders(const Card& card);
 

@@ -30,6 +30,19 @@ std::optional<std::vector<ProcessUse>> list_processes(const auto& call, nvmlDevi
 
 }  // namespace
 
+int NvmlCalls::index_of(nvmlDevice_t device) const {
+  if (nvmlDevice_t parent = nullptr;
+      nvmlDeviceGetDeviceHandleFromMigDeviceHandle(device, &parent) == NVML_SUCCESS)
+    device = parent;
+  unsigned index = 0;
+  return nvmlDeviceGetIndex(device, &index) == NVML_SUCCESS ? static_cast<int>(index) : -1;
+}
+
+int NvmlReader::index(const std::string& uuid) const {
+  nvmlDevice_t found = device(uuid);
+  return found != nullptr ? calls().index_of(found) : -1;
+}
+
 NvmlReader::NvmlReader() : is_started_(calls().nvmlInit_v2() == NVML_SUCCESS) {}
 
 nvmlDevice_t NvmlReader::device(const std::string& uuid) const {

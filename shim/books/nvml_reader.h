@@ -20,6 +20,7 @@ class NvmlCalls {
   Optional<decltype(::name), NVML_ERROR_FUNCTION_NOT_FOUND> name { library_, #name }
   OWN_CALL(nvmlDeviceGetComputeRunningProcesses);
   OWN_CALL(nvmlDeviceGetComputeRunningProcesses_v3);
+  OWN_CALL(nvmlDeviceGetDeviceHandleFromMigDeviceHandle);
   OWN_CALL(nvmlDeviceGetHandleByUUID);
   OWN_CALL(nvmlDeviceGetIndex);
   OWN_CALL(nvmlDeviceGetMemoryInfo);
@@ -27,6 +28,9 @@ class NvmlCalls {
   OWN_CALL(nvmlDeviceGetUUID);
   OWN_CALL(nvmlInit_v2);
 #undef OWN_CALL
+
+  // A MIG instance has its card's. -1 if NVML does not say.
+  [[nodiscard]] int index_of(nvmlDevice_t device) const;
 };
 
 // Holds NVML open for good, so the program's own nvmlShutdown does not end our measurements.
@@ -36,6 +40,8 @@ class NvmlReader {
 
   [[nodiscard]] std::optional<std::vector<ProcessUse>> processes(const std::string& uuid) const;
   [[nodiscard]] std::optional<Bytes> free_memory(const std::string& uuid) const;
+
+  [[nodiscard]] int index(const std::string& uuid) const;
 
  private:
   [[nodiscard]] nvmlDevice_t device(const std::string& uuid) const;

@@ -19,12 +19,10 @@ Card* card_with(std::string_view uuid) {
   return card;
 }
 
-int ordinal_without_cuda(nvmlDevice_t device, std::string_view uuid) {
-  unsigned index = 0;
-  const bool has_index = calls().nvmlDeviceGetIndex(device, &index) == NVML_SUCCESS;
+int ordinal_without_cuda(int index, std::string_view uuid) {
   const char* visible = std::getenv("CUDA_VISIBLE_DEVICES");
   return predicted_ordinal(visible != nullptr ? std::optional<std::string_view>(visible) : std::nullopt,
-                           has_index ? static_cast<int>(index) : -1, uuid);
+                           index, uuid);
 }
 
 // NVML's total includes the driver's own reserve and CUDA's does not. A fraction is of CUDA's.
@@ -48,11 +46,13 @@ std::optional<MemoryFigures> shown_through_nvml(nvmlDevice_t device, MemoryFigur
     return card->view().shown({real.free, card->facts.total}, used);
   }
   const bool has_cuda_started = books().cards != nullptr;
-  const CardName name{has_cuda_started ? -1 : ordinal_without_cuda(device, uuid), std::string(uuid)};
+  const int index = calls().index_of(device);
+  const CardName name{has_cuda_started ? -1 : ordinal_without_cuda(index, uuid), std::string(uuid), index};
   real.total = total_as_cuda_has_it(device, real.total);
   View view = View::of(session().settings, name, real.total);
-  const auto account = account_of_job(name, view.limit);
-  if (account) view.limit = account->limit;
+  const auto account = account_of_job(name, session().settings.limit.for_card(name, real.total));
+  if (account)
+    view.limit = std::min(account->limit, session().settings.site_limit.for_card(name, real.total));
   return view.changes_figures() ? std::optional(view.shown(real, account ? account->used : 0)) : std::nullopt;
 }
 

@@ -6,7 +6,7 @@
 #include <random>
 #include <thread>
 
-#include "diagnosis/probes/files.h"
+#include "policy/files.h"
 #include "policy/ledger/reader.h"
 #include "shim/books/cards.h"
 #include "shim/explain/history.h"
@@ -24,9 +24,8 @@ constexpr Bytes kAlwaysInUse = 256 * kMiB;
 std::optional<Bytes> free_on(const Card& card) {
   if (!card.facts.is_integrated) return books().nvml.get().free_memory(card.facts.name.uuid);
   // This counts the cache that the kernel would give up.
-  const auto available =
-      diagnosis::value_after(diagnosis::read_file("/proc/meminfo").value_or(""), "MemAvailable:");
-  return available ? std::optional(diagnosis::leading_number(*available) * kKiB) : std::nullopt;
+  const auto available = value_after(read_file("/proc/meminfo").value_or(""), "MemAvailable:");
+  return available ? std::optional(leading_number(*available) * kKiB) : std::nullopt;
 }
 
 // What jobs that waited, and were let in, have yet to take.

@@ -3,7 +3,7 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
-#include "diagnosis/probes/files.h"
+#include "policy/files.h"
 #include "shim/books/cards.h"
 #include "shim/books/meter.h"
 #include "shim/books/streams.h"
@@ -139,11 +139,10 @@ void explain_problem(const std::string& headline, const Incident& incident, bool
 
 void explain_failed_load(const LoadRequest& request, bool is_surely_a_fault) {
   Incident incident;
-  incident.stage =
-      diagnosis::file_name(request.name).starts_with("libcuda.so") ? Stage::loading : Stage::none;
+  incident.stage = file_name(request.name).starts_with("libcuda.so") ? Stage::loading : Stage::none;
   incident.missing_library = request.name;
   incident.loader_error = request.error;
-  const auto caller = request.caller.empty() ? "the program" : diagnosis::file_name(request.caller);
+  const auto caller = request.caller.empty() ? "the program" : file_name(request.caller);
   explain_problem(fmt::format("dlopen(\"{}\") by {} failed", request.name, caller), incident,
                   !is_surely_a_fault);
 }

@@ -1,14 +1,12 @@
 #include "shim/explain/loads.h"
 
-#include "diagnosis/probes/files.h"
+#include "policy/files.h"
 #include "policy/text.h"
 #include "shim/explain/explain.h"
 #include "shim/loader/libraries.h"
 
 namespace gpuguard {
 namespace {
-
-using diagnosis::file_name;
 
 constexpr std::size_t kMostLibraries = 32;
 

@@ -3,7 +3,7 @@
 #include <fmt/format.h>
 #include <unistd.h>
 
-#include "diagnosis/probes/files.h"
+#include "policy/files.h"
 #include "policy/text.h"
 #include "shim/books/meter.h"
 #include "shim/explain/explain.h"
@@ -28,7 +28,7 @@ struct VersionCheck {
 // The CUDA that a runtime needs, from "libcudart.so.12" or "libcudart.so.10.2.89".
 std::optional<Version> runtime_version(std::string_view path) {
   constexpr std::string_view kName = "libcudart.so.";
-  const auto name = diagnosis::file_name(path);
+  const auto name = file_name(path);
   if (!name.starts_with(kName)) return std::nullopt;
   const auto version = Version::find(std::string(name.substr(kName.size())) + ".0");
   return version ? std::optional(Version::of_cuda(version->parts[0] * 1000 + version->parts[1] * 10))

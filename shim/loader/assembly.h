@@ -9,8 +9,6 @@
 // clang-format off
 #if defined(__x86_64__)
 
-#define GPUGUARD_OLDEST_GLIBC "GLIBC_2.2.5"
-
 // Exports `name`, which jumps to the address in the variable `target`.
 #define GPUGUARD_EXPORT_JUMP(name, target) \
   GPUGUARD_ASM_FUNCTION(name, "endbr64\n jmp *" #target "(%rip)\n")
@@ -29,8 +27,6 @@
     "jmp *%rax\n")
 
 #elif defined(__aarch64__)
-
-#define GPUGUARD_OLDEST_GLIBC "GLIBC_2.17"
 
 // "hint 34" is BTI C, in a spelling that older assemblers know.
 #define GPUGUARD_EXPORT_JUMP(name, target) \

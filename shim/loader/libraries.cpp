@@ -8,7 +8,7 @@
 #include <span>
 #include <string_view>
 
-#include "shim/loader/assembly.h"
+#include "policy/glibc.h"
 
 // Placed by the linker around this library's code.
 extern "C" [[gnu::visibility("hidden")]] const char __ehdr_start, __etext;  // NOLINT(*reserved-identifier)

@@ -8,7 +8,7 @@
 #include <filesystem>
 #include <fstream>
 
-#include "shim/loader/assembly.h"
+#include "policy/glibc.h"
 
 #define UNGUARDED(library, symbol) reinterpret_cast<decltype(&(symbol))>(unguarded(library, #symbol))
 

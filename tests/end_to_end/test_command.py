@@ -1,4 +1,6 @@
+import re
 import shutil
+from pathlib import Path
 
 import pytest
 from harness import BUILD, COMMAND, FIXTURES, LIBRARY, ROOT, script
@@ -83,3 +85,41 @@ def test_the_demo_shows_a_cap_and_a_failed_start(machine):
 
 def test_bootstrap_has_nothing_to_do_a_second_time(machine):
     assert "installing" not in machine.run([ROOT / "tools/bootstrap"], LD_PRELOAD=None).err
+
+
+def test_run_refuses_a_program_of_another_architecture(gpuguard, machine):
+    program = bytearray(Path("/bin/true").read_bytes())
+    program[4] = 1  # 32 bits
+    (machine.folder / "other").write_bytes(program)
+    assert "another architecture" in gpuguard("run", "--", "./other", status=125).err
+
+
+def test_the_man_page_the_manual_and_the_completion_cover_every_command_and_setting(gpuguard, machine):
+    commands = re.findall(r"^  ([a-z]+) ", gpuguard("--help").out, re.M)
+    settings = set(re.findall(r"GPUGUARD_\w+", gpuguard("run", "--help").out))
+    assert {"run", "report"} <= set(commands)
+    assert len(settings) == 11
+    man_page = (ROOT / "tools/packaging/gpuguard.1").read_text()
+    assert all(f".B {command}\n" in man_page for command in commands)
+    assert all(f"gpuguard {command}" in (ROOT / "docs/commands.md").read_text() for command in commands)
+    assert all(name in man_page and name in (ROOT / "docs/settings.md").read_text() for name in settings)
+
+    def complete(*words):
+        line = f"source {ROOT}/tools/packaging/completion.bash; COMP_WORDS=({COMMAND} {' '.join(words)}); "
+        return machine.run(
+            ["bash", "-c", line + f"COMP_CWORD={len(words)}; _gpuguard; echo ${{COMPREPLY[*]}}"]
+        ).words
+
+    assert complete("''") == commands
+    assert complete("run", "--li") == ["--limit"]
+
+
+def test_the_manual_lists_exactly_the_causes_that_have_a_rule_and_each_has_a_test():
+    rules = "".join(path.read_text() for path in ROOT.glob("diagnosis/rules/*.cpp"))
+    causes = set(re.findall(r'Rule\{"([a-z-]+)"', rules))
+    assert causes == set(re.findall(r"^\| `([a-z-]+)` \|", (ROOT / "docs/causes.md").read_text(), re.M))
+    tests = (ROOT / "tests/unit/rules_test.cpp").read_text() + (
+        ROOT / "tests/end_to_end/test_diagnosis.py"
+    ).read_text()
+    assert [cause for cause in causes if f'"{cause}' not in tests] == []
+    assert len(causes) == 51

@@ -301,3 +301,9 @@ def test_on_a_jetson_reclaimable_cache_counts_as_free(machine, available, code):
     files = healthy() | {"/proc/meminfo": f"MemFree: 200000 kB\nMemAvailable: {available} kB\n"}
     command = staged(machine.folder, files, script("print(start())"))
     assert machine.run(command, limit="4G", wait="0.2s", GPUSIM_TRAITS="integrated,no-nvml").words == [code]
+
+
+@pytest.mark.parametrize("variable", [{"CUDA_DEVICE_MEMORY_LIMIT_0": "2048m"}, {"GPU_PORTION": "0.125"}])
+def test_a_schedulers_limit_is_shared_by_the_whole_container(machine, variable):
+    holder(machine, limit=None, job="one", **variable)
+    assert try_taking(machine, limit=None, job="another", **variable) == 2

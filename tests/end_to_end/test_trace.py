@@ -64,7 +64,8 @@ def test_every_kind_is_traced_and_a_contexts_end_frees_its_own(machine):
         start()
         allocate(MIB, lambda *arguments: cuda().cuMemAllocAsync(*arguments, None))
         allocate(MIB, lambda *arguments: cuda().cuMemAllocManaged(*arguments, 1))
-        allocate(2 * MIB, lambda *arguments: cuda().cuMemCreate(*arguments, (ctypes.c_int * 8)(1, 0, 1), c_uint64()))
+        on_device = (ctypes.c_int * 8)(1, 0, 1)
+        allocate(2 * MIB, lambda *arguments: cuda().cuMemCreate(*arguments, on_device, c_uint64()))
         cuda().cuMemRelease(blocks.pop()), cuda().cuDevicePrimaryCtxReset_v2(0)
     """
     machine.python(code, trace="trace")

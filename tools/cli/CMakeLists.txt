@@ -1,5 +1,5 @@
 add_executable(gpuguard_command main.cpp doctor.cpp installation.cpp jobs.cpp launch.cpp metrics.cpp path.cpp ps.cpp
-  report.cpp run.cpp set.cpp terminal.cpp top.cpp trial.cpp)
+  preload_check.cpp report.cpp run.cpp set.cpp terminal.cpp top.cpp trial.cpp)
 target_link_libraries(gpuguard_command PRIVATE diagnosis report headers::cli11 headers::cuda headers::event
   headers::event_config ${event_LIBRARY})
 # Nothing here is hot, and CLI11 is slow to optimise.
@@ -7,3 +7,9 @@ target_compile_options(gpuguard_command PRIVATE -O1)
 target_compile_definitions(gpuguard_command PRIVATE GPUGUARD_VERSION="${PROJECT_VERSION}")
 target_link_options(gpuguard_command PRIVATE -static-libstdc++ -static-libgcc LINKER:--gc-sections)
 set_target_properties(gpuguard_command PROPERTIES OUTPUT_NAME gpuguard)
+
+# conda-forge, which the release is built from, has libevent only as a shared library.
+if(NOT event_LIBRARY MATCHES "\\.a$")
+  configure_file(${event_LIBRARY} ${CMAKE_LIBRARY_OUTPUT_DIRECTORY}/gpuguard/libevent-2.1.so.7 COPYONLY)
+  set_target_properties(gpuguard_command PROPERTIES BUILD_WITH_INSTALL_RPATH ON INSTALL_RPATH $ORIGIN/../lib/gpuguard)
+endif()

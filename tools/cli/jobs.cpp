@@ -7,12 +7,17 @@
 #include <map>
 #include <set>
 
+#include "policy/files.h"
 #include "policy/ledger/files.h"
-#include "policy/settings.h"
+#include "policy/site.h"
 
 namespace gpuguard::cli {
 
-std::string state_folder() { return read_settings(environ).state_folder; }
+// Root is exempt from the site's policy, but must still find its ledgers.
+std::string state_folder() {
+  return read_settings(environ, parse_site(read_file(kSiteFile, kLargestSiteFile + 1).value_or("")).settings)
+      .state_folder;
+}
 
 std::vector<ledger::Account> running_jobs() {
   const std::string base = state_folder();

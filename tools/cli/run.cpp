@@ -5,10 +5,11 @@
 #include <filesystem>
 #include <random>
 
-#include "policy/settings.h"
+#include "policy/site.h"
 #include "policy/text.h"
 #include "tools/cli/commands.h"
 #include "tools/cli/launch.h"
+#include "tools/cli/preload_check.h"
 
 namespace gpuguard::cli {
 namespace {
@@ -53,10 +54,11 @@ void add_run(CLI::App& app, const Tail& tail) {
     auto command = command_of(*run, tail);
     if (command.empty())
       throw Failure("there is no command to run (example: gpuguard run --limit 8G -- python train.py)");
-    const Settings settings = read_settings(environ);
+    const Settings settings = load_settings(environ, own_user_name);
     if (!settings.errors.empty()) throw Failure(fmt::format("{}", fmt::join(settings.errors, "; ")));
     if (settings.job.empty()) name_job(command.front());
     add_preload();
+    check_preload(command.front());
     if (*simulate) use_simulator();
     execute(std::move(command));
   });

@@ -1,7 +1,8 @@
 #include <fmt/format.h>
 #include <unistd.h>
 
-#include "policy/settings.h"
+#include "policy/job.h"
+#include "policy/site.h"
 #include "policy/text.h"
 #include "tools/cli/commands.h"
 #include "tools/cli/jobs.h"
@@ -25,6 +26,7 @@ Limit parse_limit(const std::string& text) {
 
 void set_limit(const Options& options) {
   const Limit limit = parse_limit(options.limit);
+  if (options.job == kSiteLabel) throw Failure(fmt::format("the site's limit is set in {}", kSiteFile));
   auto accounts = running_jobs();
   std::erase_if(accounts, [&](const auto& account) {
     return account.job != cleaned(options.job) ||

@@ -8,6 +8,8 @@
 #include <csignal>
 
 #include "diagnosis/probes/probes.h"
+#include "policy/glibc.h"
+#include "policy/job.h"
 #include "policy/text.h"
 #include "tools/cli/commands.h"
 #include "tools/cli/jobs.h"
@@ -51,9 +53,14 @@ void add_job(Lines& lines, const ledger::Account& account) {
     lines.push_back(fmt::format("    and {} more", account.holders.size() - kMostProcesses));
 }
 
+// Should this command be preloaded itself, it must still see the real card.
+auto unhooked_dlsym() {
+  return reinterpret_cast<decltype(&dlsym)>(dlvsym(RTLD_NEXT, "dlsym", GPUGUARD_OLDEST_GLIBC));
+}
+
 // Jobs may be on cards that NVML cannot show: a Jetson's, or a MIG instance.
 std::vector<diagnosis::NvmlCard> cards_with(const std::vector<ledger::Account>& accounts) {
-  auto cards = diagnosis::probe_nvml({dlopen, dlsym, dlerror}).cards;
+  auto cards = diagnosis::probe_nvml({dlopen, unhooked_dlsym(), dlerror}).cards;
   for (const auto& account : accounts) {
     if (std::ranges::count(cards, account.uuid, &diagnosis::NvmlCard::uuid) == 0)
       cards.emplace_back().uuid = account.uuid;
@@ -75,7 +82,7 @@ Lines picture() {
     for (const auto& account : accounts) {
       if (account.uuid != card.uuid) continue;
       add_job(lines, account);
-      in_jobs += account.used;
+      if (account.job != kSiteLabel) in_jobs += account.used;
     }
     const Bytes outside = minus(used, in_jobs);
     if (card.memory)
@@ -144,11 +151,6 @@ void add_top(CLI::App& app) {
   top->footer("Example:\n  gpuguard top");
   const CLI::Option* once = top->add_flag("--once")->description("Print one picture, as it does when piped");
   top->callback([once] {
-    // Should this command be preloaded itself, it must still see the real card.
-    for (const char* name :
-         {"GPUGUARD_LIMIT", "GPUGUARD_GROWTH", "GPUGUARD_HEADROOM", "GPUGUARD_JOB", "GPUGUARD_TRACE"})
-      unsetenv(name);
-    setenv("GPUGUARD_LOG_LEVEL", "off", 1);
     if (!*once && isatty(STDOUT_FILENO) != 0 && isatty(STDIN_FILENO) != 0) return watch();
     for (const std::string& line : picture()) fmt::print("{}\n", line);
   });

@@ -88,6 +88,15 @@ std::string CallStack::line() const {
   return frame != nullptr ? *frame : "(unknown)";
 }
 
+std::string CallStack::caller() const {
+  const std::string callee = line();
+  const auto is_caller = [&](const std::string& frame) {
+    return !is_installed_python(frame) && frame != callee && !frame.ends_with("comp>");
+  };
+  const auto found = std::ranges::find_if(python, is_caller);
+  return found != python.end() ? *found : "";
+}
+
 void Analysis::introduce_card(Process& process, const Record& record) {
   const Record& start = process.start;
   Run& run = runs_[fmt::format(

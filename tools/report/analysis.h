@@ -19,6 +19,8 @@ struct CallStack {
   [[nodiscard]] std::string library() const;
   // The innermost line of the user's own Python, or failing that the best that there is.
   [[nodiscard]] std::string line() const;
+  // The user's line that led to that one, or "".
+  [[nodiscard]] std::string caller() const;
 };
 
 // What one stack holds. Its figure at the peak is copied only when it next changes, so a new peak costs

@@ -2,6 +2,8 @@
 
 #include <fmt/format.h>
 
+#include <set>
+
 #include "policy/text.h"
 
 namespace gpuguard::report {
@@ -28,7 +30,23 @@ Table ranked(const char* title, const std::map<std::string, Bytes>& sizes) {
   return table;
 }
 
-Table refusals_of(const Run& run) {
+// A helper that allocates for several callers would hide which of them is to blame.
+class Lines {
+ public:
+  explicit Lines(const Run& run) {
+    for (const auto& [stack, site] : run.sites) callers_[stack->line()].insert(stack->caller());
+  }
+
+  std::string of(const CallStack& stack) {
+    const bool is_shared = callers_[stack.line()].size() > 1 && !stack.caller().empty();
+    return is_shared ? fmt::format("{}, from {}", stack.line(), stack.caller()) : stack.line();
+  }
+
+ private:
+  std::map<std::string, std::set<std::string>> callers_;
+};
+
+Table refusals_of(const Run& run, Lines& lines) {
   std::vector<const Refusal*> refusals;
   refusals.reserve(run.refusals.size());
   for (const auto& [key, refusal] : run.refusals) refusals.push_back(&refusal);
@@ -40,7 +58,7 @@ Table refusals_of(const Run& run) {
     rest -= one->count;
     table.rows.emplace_back(
         format_bytes(one->size),
-        fmt::format("{}: {} at {}, with {} in use{}", one->stack->line(), one->call,
+        fmt::format("{}: {} at {}, with {} in use{}", lines.of(*one->stack), one->call,
                     duration_text(minus(one->first_time, run.first_time)), format_bytes(one->used),
                     one->count > 1 ? fmt::format(" ({} times)", one->count) : ""));
   }
@@ -86,10 +104,11 @@ Summary summarise(const Run& run) {
   std::map<std::string, Bytes> by_line;
   std::map<std::string, Bytes> never_freed;
   Bytes overhead = run.peak;
+  Lines lines(run);
   for (const auto& [stack, site] : run.sites) {
     by_library[stack->library()] += run.at_peak(site);
-    by_line[stack->line()] += run.at_peak(site);
-    never_freed[stack->line()] += site.never_freed;
+    by_line[lines.of(*stack)] += run.at_peak(site);
+    never_freed[lines.of(*stack)] += site.never_freed;
     overhead = minus(overhead, run.at_peak(site));
   }
   by_library[kOverhead] = overhead;
@@ -100,7 +119,7 @@ Summary summarise(const Run& run) {
                       run.seats.size() == 1 ? "process" : "processes", run.refusal_count,
                       run.refusal_count == 1 ? "refusal" : "refusals"),
           {ranked("At the peak, by line", by_line), ranked("At the peak, by library", by_library),
-           refusals_of(run), ranked("Never freed", never_freed)},
+           refusals_of(run, lines), ranked("Never freed", never_freed)},
           suggestion_for(run)};
 }
 

@@ -1,4 +1,4 @@
-#include "diagnosis/probes/files.h"
+#include "policy/files.h"
 
 #include <fcntl.h>
 #include <glob.h>
@@ -10,7 +10,7 @@
 
 #include "policy/text.h"
 
-namespace gpuguard::diagnosis {
+namespace gpuguard {
 
 std::optional<std::string> read_file(const std::string& path, std::size_t most) {
   const int file = open(path.c_str(), O_RDONLY | O_NONBLOCK | O_NOCTTY | O_CLOEXEC);
@@ -59,4 +59,4 @@ unsigned long long leading_number(const std::string& text, int base) {
   return std::strtoull(text.c_str(), nullptr, base);
 }
 
-}  // namespace gpuguard::diagnosis
+}  // namespace gpuguard

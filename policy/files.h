@@ -5,7 +5,7 @@
 #include <string_view>
 #include <vector>
 
-namespace gpuguard::diagnosis {
+namespace gpuguard {
 
 // Up to `most` bytes, or nothing if the file is absent or unreadable.
 std::optional<std::string> read_file(const std::string& path, std::size_t most = 8 << 20);
@@ -27,4 +27,4 @@ unsigned long long leading_number(const std::string& text, int base = 10);
 inline std::string_view file_name(std::string_view path) { return path.substr(path.rfind('/') + 1); }
 inline std::string folder_of(std::string_view path) { return std::string(path.substr(0, path.rfind('/'))); }
 
-}  // namespace gpuguard::diagnosis
+}  // namespace gpuguard

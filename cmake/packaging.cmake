@@ -1,0 +1,30 @@
+# One layout serves cmake --install, the .deb, the tarball and the wheel: the command finds lib/ beside its bin/.
+install(TARGETS gpuguard DESTINATION lib)
+install(TARGETS gpuguard_command DESTINATION bin)
+install(DIRECTORY ${CMAKE_LIBRARY_OUTPUT_DIRECTORY}/gpuguard DESTINATION lib USE_SOURCE_PERMISSIONS)
+install(FILES LICENSE NOTICE DESTINATION share/doc/gpuguard)
+install(DIRECTORY tools/packaging/licenses DESTINATION share/doc/gpuguard)
+install(FILES tools/packaging/gpuguard.1 DESTINATION share/man/man1)
+install(FILES tools/packaging/completion.bash DESTINATION share/bash-completion/completions RENAME gpuguard)
+install(PROGRAMS examples/slurm-task-prolog DESTINATION share/gpuguard)
+
+# The loader finds a bare libgpuguard.so in /usr/local/lib only through its cache.
+install(CODE [[
+  if(CMAKE_INSTALL_PREFIX MATCHES "^/usr(/local)?$" AND "$ENV{DESTDIR}" STREQUAL "")
+    execute_process(COMMAND /sbin/ldconfig)
+  endif()
+]])
+
+set(CPACK_GENERATOR DEB TGZ)
+set(CPACK_PACKAGE_FILE_NAME gpuguard-${PROJECT_VERSION}-linux-${CMAKE_SYSTEM_PROCESSOR})
+set(CPACK_PACKAGE_DESCRIPTION_SUMMARY "Caps a program's GPU memory, and explains a failed CUDA start")
+set(CPACK_PACKAGE_CONTACT "The gpuguard maintainers")
+set(CPACK_STRIP_FILES ON)
+set(CPACK_DEBIAN_FILE_NAME DEB-DEFAULT)
+set(CPACK_DEBIAN_PACKAGE_DEPENDS libc6)
+set(CPACK_DEBIAN_PACKAGE_SECTION utils)
+set(CPACK_DEBIAN_PACKAGE_ARCHITECTURE amd64)
+if(CMAKE_SYSTEM_PROCESSOR STREQUAL aarch64)
+  set(CPACK_DEBIAN_PACKAGE_ARCHITECTURE arm64)
+endif()
+include(CPack)

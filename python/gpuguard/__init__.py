@@ -1,0 +1,59 @@
+"""Caps a program's GPU memory. This module prepares launches and reads figures; the library does the work."""
+
+from __future__ import annotations
+
+import json
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+_COMMAND = str(Path(__file__).parent / "bin" / "gpuguard")
+
+
+def _ask(arguments: list[str], environment: dict[str, str] | None = None) -> str:
+    done = subprocess.run([_COMMAND, *arguments], env=environment, capture_output=True, check=False)
+    if done.returncode != 0:
+        raise ValueError(os.fsdecode(done.stderr).strip())
+    return os.fsdecode(done.stdout)
+
+
+def env(
+    limit: str | float | None = None, growth: bool | str | None = None, **settings: object
+) -> dict[str, str]:
+    """Returns the variables to add to a program's environment, to start it as a job of its own.
+
+    Each keyword is a setting's name in lower case. A bad value raises ValueError.
+
+        subprocess.run(["python", "train.py"], env={**os.environ, **gpuguard.env(limit="8G")})
+    """
+    chosen = {"limit": limit, "growth": growth, **settings}
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in chosen.items() if value is not None]
+    preload = {name: os.environ[name] for name in ("LD_PRELOAD",) if name in os.environ}
+    listing = _ask(["run", *flags, "--", "/usr/bin/env", "-0"], preload)
+    variables = dict(entry.split("=", 1) for entry in listing.split("\0") if entry)
+    # Empty means unset, so each launch is its own process tree, even if the launcher is in a job.
+    return {**variables, "GPUGUARD_JOB": str(settings.get("job") or ""), "GPUGUARD_TREE": ""}
+
+
+def ray_options(num_gpus: float, **settings: Any) -> dict[str, Any]:
+    """Returns the options for a Ray actor or task whose fraction of a GPU is enforced.
+
+    @ray.remote(**gpuguard.ray_options(num_gpus=0.25))
+    """
+    return {"num_gpus": num_gpus, "runtime_env": {"env_vars": env(limit=min(num_gpus, 1), **settings)}}
+
+
+def usage() -> list[dict[str, Any]]:
+    """Returns an entry for each running job and card, as `gpuguard ps --json` lists them."""
+    jobs: list[dict[str, Any]] = json.loads(_ask(["ps", "--json"]))["jobs"]
+    return jobs
+
+
+def _main() -> None:
+    # Python ignores these two, and the program would inherit that.
+    for name in ("SIGPIPE", "SIGXFSZ"):
+        signal.signal(getattr(signal, name), signal.SIG_DFL)
+    os.execv(_COMMAND, [_COMMAND, *sys.argv[1:]])

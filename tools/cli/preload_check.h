@@ -1,0 +1,11 @@
+#pragma once
+
+#include <string>
+
+namespace gpuguard::cli {
+
+// The loader only warns of a preload that it cannot use, and the program then runs with no limit.
+// So this throws unless the library would take effect in `program`, which is found as execvp finds it.
+void check_preload(const std::string& program);
+
+}  // namespace gpuguard::cli

@@ -1,0 +1,16 @@
+# shellcheck shell=bash
+# Completion for gpuguard. The words come from its own help, so they cannot fall behind it.
+_gpuguard() {
+  local current=${COMP_WORDS[COMP_CWORD]} command=${COMP_WORDS[0]} words
+  if ((COMP_CWORD == 1)); then
+    words=$("$command" --help | sed -n '/^Subcommands:/I,/^$/s/^  \([a-z]*\) .*/\1/p')
+  elif [[ " ${COMP_WORDS[*]:0:COMP_CWORD} " == *" -- "* ]]; then
+    return
+  elif [[ $current == -* ]]; then
+    words=$("$command" "${COMP_WORDS[1]}" --help 2>/dev/null | grep -oE '^ +(-[a-z], ?)?--[a-z-]+' | grep -oE -- '--[a-z-]+')
+  else
+    return
+  fi
+  mapfile -t COMPREPLY < <(compgen -W "$words" -- "$current")
+}
+complete -o default -o bashdefault -F _gpuguard gpuguard
