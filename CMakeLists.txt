@@ -23,6 +23,9 @@ add_compile_options(-Wall -Wextra -Wshadow -ffunction-sections -fdata-sections $
 if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_CXX_COMPILER_VERSION MATCHES "^12\\.")
   add_compile_options(-Wno-restrict)  # GCC bug 105329: false alarms in std::string
 endif()
+if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_CXX_COMPILER_VERSION VERSION_GREATER_EQUAL 13)
+  add_compile_options(-Wno-array-bounds -Wno-stringop-overflow)  # False alarms in fmt 9
+endif()
 if(GPUGUARD_SANITIZE)
   add_compile_options(-fsanitize=${GPUGUARD_SANITIZE} -fno-sanitize-recover=all)
   add_link_options(-fsanitize=${GPUGUARD_SANITIZE})

@@ -23,7 +23,9 @@ endfunction()
 
 # Header-only, because the host program may bring other versions of the shared libraries.
 find_headers(fmt fmt/format.h)
-target_compile_definitions(headers::fmt INTERFACE FMT_HEADER_ONLY)
+target_compile_definitions(headers::fmt INTERFACE FMT_HEADER_ONLY
+  # This keeps std::locale, and the start-up cost of its tables, out of the library.
+  FMT_STATIC_THOUSANDS_SEPARATOR=',')
 find_headers(spdlog spdlog/logger.h)
 target_link_libraries(headers::spdlog INTERFACE headers::fmt)
 target_compile_definitions(headers::spdlog INTERFACE SPDLOG_FMT_EXTERNAL SPDLOG_NO_THREAD_ID SPDLOG_NO_TLS)

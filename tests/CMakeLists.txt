@@ -32,6 +32,9 @@ endif()
 set_target_properties(driver_tests PROPERTIES CROSSCOMPILING_EMULATOR "${driver_launcher}")
 gtest_discover_tests(driver_tests DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES PROPERTIES LABELS driver TIMEOUT 120)
 
+add_executable(fuzz_parsers EXCLUDE_FROM_ALL fuzz/parsers.cpp)
+target_link_libraries(fuzz_parsers PRIVATE diagnosis report -fsanitize=fuzzer)
+
 if(GPUGUARD_SANITIZE)
   return()
 endif()

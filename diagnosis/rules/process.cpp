@@ -54,12 +54,12 @@ Answer hides_all(const Facts& facts) {
 
 Answer out_of_range(const Facts& facts) {
   const std::string* value = visible_devices(facts);
-  const auto first = value != nullptr ? index_in(*value) : std::nullopt;
+  const long first = value != nullptr ? index_in(*value).value_or(-1) : -1;
   const auto count = std::ssize(facts.nvml.cards);
-  if (!failed_with(facts, 100) || !first || count == 0 || *first < count) return {};
+  if (!failed_with(facts, 100) || count == 0 || first < count) return {};
   return Verdict{kCertain,
                  fmt::format("CUDA_VISIBLE_DEVICES=\"{}\" starts with GPU {}, but the last one here is {}{}",
-                             *value, *first, count - 1,
+                             *value, first, count - 1,
                              facts.process.container.empty() ? "" : " (a container numbers its GPUs from 0)"),
                  "use an index that exists: CUDA_VISIBLE_DEVICES=0"};
 }

@@ -94,6 +94,7 @@ struct Card {
   std::atomic<bool> has_pools = false;
   std::atomic<Pool*> graph_pool = nullptr;
   OwnEntry own_entry;
+  std::atomic<const void*> nvml_handle = nullptr;
   std::atomic<std::int64_t> next_measurement_ms = 0;
 };
 

@@ -19,11 +19,6 @@ bool dooms_the_call(CUresult code) {
          code == CUDA_ERROR_CONTEXT_IS_DESTROYED;
 }
 
-bool answered(CUresult code) {
-  if (code != CUDA_SUCCESS && !dooms_the_call(code)) throw OwnCallFailed(code);
-  return code == CUDA_SUCCESS;
-}
-
 Card* known_card(CUdevice ordinal) {
   Card* card = books().cards.load(std::memory_order_acquire);
   while (card != nullptr && card->ordinal() != ordinal) card = card->next;
@@ -73,6 +68,11 @@ void report_policy(const Card& card) {
 }
 
 }  // namespace
+
+bool answered(CUresult code) {
+  if (code != CUDA_SUCCESS && !dooms_the_call(code)) throw OwnCallFailed(code);
+  return code == CUDA_SUCCESS;
+}
 
 std::string uuid_of(CUdevice device) {
   CUuuid uuid{};

@@ -7,6 +7,10 @@ namespace gpuguard {
 
 inline const Driver& driver() { return books().driver.get(); }
 
+// Whether one of our own calls succeeded. Throws OwnCallFailed unless the program's call is bound to fail
+// too.
+bool answered(CUresult code);
+
 // "" and 0 if the driver does not say.
 std::string uuid_of(CUdevice device);
 Bytes attribute_of(CUdevice device, CUdevice_attribute attribute);
@@ -50,7 +54,11 @@ inline CUcontext current_handle() {
 }
 
 // Null if this thread has none; the driver then fails the program's call itself.
-inline Context* current_context() { return context_of(current_handle()); }
+inline Context* current_context() {
+  CUcontext handle = nullptr;
+  const CUresult result = driver().cuCtxGetCurrent(&handle);
+  return result == CUDA_SUCCESS || answered(result) ? context_of(handle) : nullptr;
+}
 
 // Makes a context current for a moment.
 class Visit {

@@ -33,17 +33,26 @@ Bytes total_as_cuda_has_it(nvmlDevice_t device, Bytes total) {
                                                                              : total;
 }
 
+std::optional<MemoryFigures> shown_of(Card& card, MemoryFigures real) {
+  const Bytes used = current_use(card);
+  const View view = card.view();
+  return view.changes_figures() ? std::optional(view.shown({real.free, card.facts.total}, used))
+                                : std::nullopt;
+}
+
 }  // namespace
 
 std::optional<MemoryFigures> shown_through_nvml(nvmlDevice_t device, MemoryFigures real) {
+  for (Card* card = books().cards; card != nullptr; card = card->next) {
+    if (card->nvml_handle == device) return shown_of(*card, real);
+  }
   std::array<char, NVML_DEVICE_UUID_V2_BUFFER_SIZE> buffer{};
   calls().nvmlDeviceGetUUID(device, buffer.data(), static_cast<unsigned>(buffer.size()));
   const std::string_view uuid = buffer.data();
-
   if (Card* card = card_with(uuid)) {
-    const Bytes used = current_use(*card);
-    if (!card->view().changes_figures()) return std::nullopt;
-    return card->view().shown({real.free, card->facts.total}, used);
+    // A handle keeps its meaning only while NVML stays open, which our reader sees to.
+    if (books().nvml.peek() != nullptr) card->nvml_handle = device;
+    return shown_of(*card, real);
   }
   const bool has_cuda_started = books().cards != nullptr;
   const int index = calls().index_of(device);

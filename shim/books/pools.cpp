@@ -9,12 +9,15 @@ namespace {
 class Reading {
  public:
   explicit Reading(const Pool& pool) : readings_before_(pool.readings.load(std::memory_order_acquire)) {
-    const CUresult result =
-        pool.handle != nullptr
-            ? driver().cuMemPoolGetAttribute(pool.handle, CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT, &reserved_)
-            : driver().cuDeviceGetGraphMemAttribute(pool.card->ordinal(),
-                                                    CU_GRAPH_MEM_ATTR_RESERVED_MEM_CURRENT, &reserved_);
-    is_read_ = result == CUDA_SUCCESS;
+    const auto read = [&] {
+      return pool.handle != nullptr
+                 ? driver().cuMemPoolGetAttribute(pool.handle, CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT,
+                                                  &reserved_)
+                 : driver().cuDeviceGetGraphMemAttribute(pool.card->ordinal(),
+                                                         CU_GRAPH_MEM_ATTR_RESERVED_MEM_CURRENT, &reserved_);
+    };
+    // Twice, because for graph memory nothing else can stand in.
+    for (int tries = 0; tries < 2 && !is_read_; ++tries) is_read_ = read() == CUDA_SUCCESS;
   }
 
   // Needs the lock. A reading that another has overtaken may be stale, so it cannot lower the charge.
@@ -28,7 +31,7 @@ class Reading {
  private:
   std::uint64_t readings_before_;
   cuuint64_t reserved_ = 0;
-  bool is_read_;
+  bool is_read_ = false;
 };
 
 // Needs the lock.
@@ -135,8 +138,9 @@ CUresult admit_graph(CUgraphExec graph, CUstream stream) {
     if (pool == nullptr || is_capturing(stream)) continue;
     Bytes growth = 0;
     const auto upload = [&] {
-      driver().cuGraphUpload(graph, stream);
-      return CUDA_SUCCESS;
+      const CUresult uploaded = driver().cuGraphUpload(graph, stream);
+      if (uploaded != CUDA_SUCCESS) measure_soon(*card);
+      return uploaded == CUDA_ERROR_OUT_OF_MEMORY ? uploaded : CUDA_SUCCESS;
     };
     const auto settle = [&](Reservation& reservation) {
       const RelaxedCapture relaxed;

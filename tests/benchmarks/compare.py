@@ -12,7 +12,8 @@ from functools import partial
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "support"))
-from harness import BUILD, LIBRARY, Machine
+from commands import print_figures
+from harness import BUILD, CACHE, LIBRARY, Machine
 
 CALLS = BUILD / "tests/benchmarks/calls"
 PROBE = [BUILD / "examples/fill_card", "--probe"]
@@ -66,13 +67,15 @@ def cases(environment):
         "16 starts, 100 ms contexts",
         lambda environment: time_processes(PROBE, 16, environment | {"GPUSIM_CONTEXT_MS": "100"}),
     )
+    if (python := CACHE / "python/bin/python").exists():
+        yield "import torch", partial(time_processes, [python, "-c", "import torch"], 1)
 
 
 def duration(nanoseconds):
     if nanoseconds is None:
         return "fails"
     scale, unit = next(pair for pair in ((1e6, "ms"), (1e3, "us"), (0, "ns")) if abs(nanoseconds) >= pair[0])
-    return f"{nanoseconds / scale:.3g} {unit}" if scale else f"{nanoseconds:.0f} ns"
+    return f"{float(f'{nanoseconds / scale:.3g}'):g} {unit}" if scale else f"{nanoseconds:.0f} ns"
 
 
 def main():
@@ -117,6 +120,8 @@ def main():
                 sys.exit(f"{name} fails under gpuguard")
             ratio = f"{added[-1] / added[0]:.1f}" if added[-1] and min(added) >= 1 else "-"
             print(row.format(name, *map(duration, [bare, *added]), ratio), flush=True)
+        if re.search(arguments.only, "commands"):
+            print_figures(machine)
 
 
 if __name__ == "__main__":

@@ -202,6 +202,37 @@ TEST_F(Cap, HoldsWhenOurOwnDriverCallsFail) {
   }
 }
 
+// Each of our own calls fails once, at each of its first few turns, under each path.
+TEST_F(Cap, HoldsAndComesBackWhicheverOfOurOwnCallsFails) {
+  NEEDS_SIMULATOR();
+  setenv("GPUSIM_TRAITS", "no-nvml", 1);
+  start();
+  const Size free_at_start = shown_free();
+  for (const std::string call :
+       {"cuCtxGetCurrent", "cuCtxGetDevice", "cuCtxGetLimit", "cuDeviceGetAttribute",
+        "cuDeviceGetGraphMemAttribute", "cuDeviceGraphMemTrim", "cuGraphUpload", "cuMemGetInfo",
+        "cuMemPoolGetAttribute", "cuMemPoolTrimTo", "cuStreamGetCtx", "cuStreamIsCapturing", "cuStreamQuery",
+        "cuThreadExchangeStreamCaptureMode"}) {
+    for (const Path& path : paths()) {
+      for (const char* turn : {"1", "2", "3"}) {
+        inject_faults((call + "=2@" + turn).c_str());
+        std::vector<Free> held;
+        for (int piece = 0; piece < 3; ++piece) {
+          if (Free free = path.take(700 * kMiB)) held.push_back(std::move(free));
+          // If the driver will not give memory back, all that we can do is to keep it charged.
+          const bool is_kept =
+              (call.ends_with("Trim") || call.ends_with("TrimTo") || call == "cuStreamQuery") &&
+              shown_free() == 0;
+          ASSERT_TRUE(is_kept || on_card() <= kLimit) << call << " under " << path.name;
+        }
+        inject_faults("");
+        expect_everything_back(held, free_at_start);
+        ASSERT_FALSE(HasFailure()) << call << " under " << path.name;
+      }
+    }
+  }
+}
+
 TEST_F(Cap, ARefusalSaysWhatWasAskedWhatIsHeldAndTheLimit) {
   start();
   const Free pooled = path_named("async").take(64 * kMiB);

@@ -95,7 +95,7 @@ def test_run_refuses_a_program_of_another_architecture(gpuguard, machine):
 
 
 def test_the_man_page_the_manual_and_the_completion_cover_every_command_and_setting(gpuguard, machine):
-    commands = re.findall(r"^  ([a-z]+) ", gpuguard("--help").out, re.M)
+    commands = re.findall(r"^  ([a-z]+)  ", gpuguard("--help").out, re.M)
     settings = set(re.findall(r"GPUGUARD_\w+", gpuguard("run", "--help").out))
     assert {"run", "report"} <= set(commands)
     assert len(settings) == 11

@@ -93,6 +93,10 @@ def test_dlopen_keeps_its_callers_runpath(machine, library):
     assert machine.run([HOST, "runpath"], LD_PRELOAD=library).words == ["found"]
 
 
+def test_it_survives_fork_and_dlopen_storms_and_an_exit_from_another_thread(machine):
+    assert "granted" in machine.run([FIXTURES / "storm", "3"], limit="1G", log_level="off").out
+
+
 def test_both_versions_of_dlsym_are_hooked(machine):
     assert machine.run([HOST, "both_dlsym_versions"]).words == ["libgpuguard.so"] * 2
 

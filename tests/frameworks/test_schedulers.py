@@ -8,6 +8,7 @@ import subprocess
 import pytest
 from harness import BUILD, CACHE, ROOT, SIMULATOR
 from real import PYTHON
+from stage import Link, put
 
 pytestmark = pytest.mark.skipif(
     os.geteuid() != 0 or not shutil.which("ip"), reason="it needs root and iproute2"
@@ -47,8 +48,10 @@ TaskProlog={prefix}/share/gpuguard/slurm-task-prolog
 NodeName=localhost NodeAddr=127.0.0.1 CPUs=2 Gres=gpu:1,shard:8
 PartitionName=all Nodes=localhost Default=YES
 """)
+    for daemon in slurm.glob("sbin/*-wlm"):
+        put(here / "names/sbin" / daemon.name.removesuffix("-wlm"), Link(daemon.name))
     # slurmstepd is started with no environment, so its libraries must be where the loader looks.
-    steps = f"mount -t overlay none -o lowerdir={slurm}:/usr /usr && mkdir saved spool && "
+    steps = f"mount -t overlay none -o lowerdir={here}/names:{slurm}:/usr /usr && mkdir saved spool && "
     # glibc resolves no name at all where loopback has only 127.0.0.1.
     steps += "ip address add 127.0.0.2/8 dev lo && slurmctld && slurmd && "
     steps += f"timeout 90 srun --gres=shard:2 sh -c 'echo $GPUGUARD_JOB; {BUILD}/examples/fill_card' && "
@@ -64,7 +67,8 @@ PartitionName=all Nodes=localhost Default=YES
 
 ACTORS = """
 import ray, gpuguard, client
-ray.init(num_cpus=3, num_gpus=1, include_dashboard=False, object_store_memory=100 << 20, _node_ip_address='127.0.0.1')
+ray.init(num_cpus=3, num_gpus=1, include_dashboard=False,
+         object_store_memory=100 << 20, _node_ip_address='127.0.0.1')
 
 class Filler:
     def fill(self):
@@ -73,7 +77,8 @@ class Filler:
             pass
         return client.figures()[1], 128 * len(client.blocks)
 
-actors = [ray.remote(**gpuguard.ray_options(share, log_level='off'))(Filler).remote() for share in (0.25, 0.25, 0.5)]
+options = [gpuguard.ray_options(share, log_level='off') for share in (0.25, 0.25, 0.5)]
+actors = [ray.remote(**each)(Filler).remote() for each in options]
 print(ray.get([actor.fill.remote() for actor in actors]), len(gpuguard.usage()))
 """
 

@@ -90,6 +90,16 @@ def runtime_contexts(machine):
     assert "cuMemAlloc(" in log
 
 
+def nccl(machine):
+    code = f"""
+torch.distributed.init_process_group('nccl', init_method='file://{machine.folder}/meet', rank=0, world_size=1)
+ones = torch.ones(1 << 20, device='cuda')
+torch.distributed.all_reduce(ones)
+assert ones.sum().item() == 1 << 20
+"""
+    assert watch(machine, "torch", code, NCCL_SOCKET_IFNAME="lo")[1] == ""
+
+
 def cupy(machine):
     expect_full(
         watch(machine, "cupy", filling("cupy.empty(size, 'u1')", "cupy.cuda.memory.OutOfMemoryError"))[0]
@@ -153,6 +163,7 @@ CASES = {
     "pytorch_graph": partial(pytorch_graph_capture, "backend:native"),
     "pytorch_graph_async": partial(pytorch_graph_capture, "backend:cudaMallocAsync"),
     "runtime_contexts": runtime_contexts,
+    "nccl": nccl,
     "cupy": cupy,
     "jax": jax,
 }
