@@ -40,9 +40,9 @@ Range OwnEntry::narrow(std::span<const ProcessUse> now, Bytes surely_held) {
   return is_lost() ? Range{} : range;
 }
 
-Bytes estimate_context(std::optional<Bytes> drop, Bytes in_use_after, Bytes card_total) {
-  if (drop && *drop > 0 && *drop <= kLargestContext) return *drop;
-  return std::min({in_use_after, kUsualContext, card_total / 8});
+Bytes estimate_context(std::optional<Bytes> drop, Bytes unexplained_use, Bytes card_total) {
+  if (drop && *drop <= kLargestContext) return *drop;
+  return std::min({unexplained_use, kUsualContext, card_total / 8});
 }
 
 Bytes estimate_code(Bytes code_before, Bytes drop) {

@@ -40,8 +40,9 @@ class OwnEntry {
 
 // The estimates below come from the card's free memory, which neighbours change too. So each is bounded.
 
-// `drop` is the fall in free memory across the creation, where that could be read.
-Bytes estimate_context(std::optional<Bytes> drop, Bytes in_use_after, Bytes card_total);
+// `drop` is the fall in free memory across the creation, where one was seen.
+// `unexplained_use` is what the card has in use afterwards, beyond what this job is known to hold.
+Bytes estimate_context(std::optional<Bytes> drop, Bytes unexplained_use, Bytes card_total);
 
 // What a context's code costs after a load that lowered free memory by `drop`.
 Bytes estimate_code(Bytes code_before, Bytes drop);

@@ -5,10 +5,12 @@
 
 #include "shim/books/addresses.h"
 #include "shim/books/cards.h"
+#include "shim/books/job.h"
 #include "shim/books/meter.h"
 #include "shim/books/streams.h"
 #include "shim/books/virtual_memory.h"
 #include "shim/explain/explain.h"
+#include "shim/log/calls.h"
 
 namespace gpuguard {
 namespace {
@@ -90,12 +92,10 @@ void ContextBirth::charge(Context& context, CUcontext handle) {
   const auto figures = real_figures(card_);
   const Bytes stack_size = handle != nullptr ? current_stack_size() : 0;
 
-  std::optional<Bytes> drop;
-  if (cuda_free_before_ && figures) {
-    drop = minus(*cuda_free_before_, figures->free);
-  } else if (nvml_free_before_ && nvml_free) {
-    drop = minus(*nvml_free_before_, *nvml_free);
-  }
+  const auto [before, after] = cuda_free_before_ && figures
+                                   ? std::pair(cuda_free_before_, std::optional(figures->free))
+                                   : std::pair(nvml_free_before_, nvml_free);
+  const auto drop = before && after && before >= after ? std::optional(*before - *after) : std::nullopt;
   const Bytes in_use = figures ? minus(figures->total, figures->free) : kUnlimited;
   {
     const Locked locked(books().lock);
@@ -103,10 +103,24 @@ void ContextBirth::charge(Context& context, CUcontext handle) {
       card_.own_entry.identify(processes_before_, *processes, static_cast<unsigned>(getpid()));
     }
     context.stack_size = stack_size;
-    set_estimates(context, {.base = estimate_context(drop, in_use, card_.facts.total)});
+    set_estimates(context, {.base = estimate_context(drop, minus(in_use, card_.budget.used_by_job()),
+                                                     card_.facts.total)});
   }
   measure(card_);
   warn_if_limit_is_too_small(card_);
+}
+
+bool has_room_for_context(Card& card) {
+  const auto is_overdrawn = [&] {
+    const Locked locked(books().lock);
+    return card.budget.is_overdrawn();
+  };
+  if (is_overdrawn()) make_room(card);
+  if (!is_overdrawn()) return true;
+  count_refusal(card, 0);
+  InnerFailures::note_refusal(card.budget.limit());
+  history().limit_that_refused_context = card.budget.limit();
+  return false;
 }
 
 bool is_primary_charged(Card& card) {

@@ -30,6 +30,9 @@ class ContextBirth {
   std::optional<Bytes> cuda_free_before_;
 };
 
+// Otherwise each process that joins a full job would take it further past its limit.
+bool has_room_for_context(Card& card);
+
 bool is_primary_charged(Card& card);
 
 // Null for a primary, green or unseen context.

@@ -38,6 +38,7 @@ struct History {
   std::atomic<int> driver_cuda = 0;
   std::atomic<int> newest_requested_cuda = 0;  // of cuGetProcAddress
   std::atomic<Bytes> awaited_in_vain = 0;
+  std::atomic<Bytes> limit_that_refused_context = 0;
   std::atomic<const void*> cudnn_function = nullptr;
 
   // Guards the rest. Never held across a call to the loader.

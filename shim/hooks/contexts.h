@@ -1,4 +1,4 @@
-// Contexts. Their cost is known only afterwards, so none is refused.
+// Contexts. Their cost is known only afterwards, so one is refused only if the limit is passed already.
 #pragma once
 
 #include <tuple>
@@ -14,7 +14,7 @@ template <std::size_t DeviceAt>
 CUresult create_context(auto real, CUcontext* created, auto... rest) {
   Card* card = card_at(std::get<DeviceAt>(std::tuple(rest...)));
   if (card == nullptr) return real(created, rest...);
-  if (!wait_for_room(*card)) return CUDA_ERROR_OUT_OF_MEMORY;
+  if (!wait_for_room(*card) || !has_room_for_context(*card)) return CUDA_ERROR_OUT_OF_MEMORY;
   ContextBirth birth(*card);
   const CUresult result = real(created, rest...);
   if (result == CUDA_SUCCESS) birth.finish_created(*created);
@@ -24,7 +24,7 @@ CUresult create_context(auto real, CUcontext* created, auto... rest) {
 CUresult with_primary(CUdevice device, const CUcontext* primary, auto call) {
   Card* card = card_at(device);
   if (card == nullptr || is_primary_charged(*card)) return call();
-  if (!wait_for_room(*card)) return CUDA_ERROR_OUT_OF_MEMORY;
+  if (!wait_for_room(*card) || !has_room_for_context(*card)) return CUDA_ERROR_OUT_OF_MEMORY;
   ContextBirth birth(*card);
   const CUresult result = call();
   if (result == CUDA_SUCCESS) birth.finish_primary(primary != nullptr ? *primary : nullptr);

@@ -23,7 +23,7 @@ def time_call(case, environment):
     if case.startswith("traced"):
         environment = environment | {"GPUGUARD_TRACE": environment["GPUSIM_STATE"] + ".trace"}
     # A process for each case, so that none inherits another's blocks.
-    flags = [f"--benchmark_filter=^{case}$", "--benchmark_min_time=0.02", "--benchmark_repetitions=3"]
+    flags = [f"--benchmark_filter=^{case}$", "--benchmark_min_time=0.05", "--benchmark_repetitions=3"]
     try:
         done = subprocess.run(
             [CALLS, *flags, "--benchmark_format=json"], env=environment, capture_output=True, timeout=120

@@ -108,6 +108,21 @@ def test_cuda_and_nvml_show_what_the_job_has_left(machine):
     assert machine.python(code, **JOB).words == ["724", "0", "424"]
 
 
+def test_newcomers_to_a_full_job_take_it_at_most_one_context_past_its_limit(machine):
+    first = holder(machine)
+    assert first("allocate(700 * MIB)") == 0
+    newcomers = [machine.worker(**JOB) for _ in range(3)]
+    assert [newcomer("start()") for newcomer in newcomers] == [0, 2, 2]
+    assert first("card_count('peak'), free()") == (2324, 0)
+    assert newcomers[1]("start()") == 0
+    assert "limit-too-small" in newcomers[2].finish()
+
+
+def test_without_nvml_a_jobs_own_memory_is_not_taken_for_a_newcomers_context(machine):
+    holder(machine, GPUSIM_TRAITS="no-nvml")
+    assert machine.python("start(); print(figures()[0])", GPUSIM_TRAITS="no-nvml", **JOB).words == ["424"]
+
+
 def crowd(machine, processes, kills, limit):
     command = [FIXTURES / "crowd", str(processes), str(kills)]
     return map(int, machine.run(command, limit=limit, GPUSIM_CONTEXT="2M", log_level="off").words)

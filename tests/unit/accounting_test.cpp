@@ -131,7 +131,7 @@ TEST(Estimates, ABusyNeighbourCostsABoundedAmount) {
   EXPECT_EQ(estimate_context(700 * kMiB, 9 * kGiB, 16 * kGiB), 700 * kMiB);
   EXPECT_EQ(estimate_context(8 * kGiB, 9 * kGiB, 16 * kGiB), 512 * kMiB);
   EXPECT_EQ(estimate_context(std::nullopt, 300 * kMiB, 16 * kGiB), 300 * kMiB);
-  EXPECT_EQ(estimate_context(0, kGiB, 2 * kGiB), 256 * kMiB);
+  EXPECT_EQ(estimate_context(std::nullopt, kGiB, 2 * kGiB), 256 * kMiB);
   EXPECT_EQ(estimate_code(0, 8 * kGiB), 512 * kMiB);
   EXPECT_EQ(estimate_code(900 * kMiB, 400 * kMiB), kGiB);
 }

@@ -16,6 +16,7 @@ namespace {
 
 using Json = nlohmann::json;
 
+constexpr const char* kNotJson = "it is not JSON, one object a line; is this a gpuguard trace?";
 constexpr std::size_t kLongestLine = 4 << 20;
 
 struct Field {
@@ -92,8 +93,8 @@ class Filler final : public Json::json_sax_t {
   }
   bool number_float(number_float_t /*value*/, const string_t& /*text*/) override { return reject(); }
   bool binary(binary_t& /*value*/) override { return reject(); }
-  bool parse_error(std::size_t /*at*/, const std::string& /*token*/,
-                   const Json::exception& /*error*/) override {
+  bool parse_error(std::size_t at, const std::string& /*token*/, const Json::exception& /*error*/) override {
+    error_at = at;
     return false;
   }
 
@@ -106,6 +107,8 @@ class Filler final : public Json::json_sax_t {
                                   kFields[std::countr_zero(missing)].name));
     if (event == kEvents.end()) throw BadRecord(fmt::format("\"{:.40}\" is not an event", record_.event));
   }
+
+  std::size_t error_at = 0;
 
  private:
   [[nodiscard]] bool is_wanted() const { return field_ != kFields.end(); }
@@ -136,9 +139,10 @@ class Source {
       if (line->find_first_not_of(" \t\r") == std::string_view::npos) continue;
       const bool is_whole = parse(*line);
       // A line may be cut short where a run ended: at the end of the file, or before the next run's start.
-      if (cut_line != 0 && !(is_whole && record.event == "start")) line_number_ = cut_line;
-      if (line_number_ == cut_line || (!is_whole && !line->starts_with('{')))
-        throw BadRecord("it is not JSON; is this a gpuguard trace?");
+      if (cut_line != 0 && !(is_whole && record.event == "start")) {
+        line_number_ = cut_line;
+        throw BadRecord(kNotJson);
+      }
       if (is_whole) return true;
       cut_line = line_number_;
     }
@@ -162,9 +166,13 @@ class Source {
     return std::string_view(buffer_.data(), file_.gcount() - (file_.eof() ? 0 : 1));
   }
 
+  // Returns false for a line that is sound as far as it goes.
   bool parse(std::string_view line) {
     Filler filler(record);
-    if (!Json::sax_parse(line.data(), line.data() + line.size(), &filler)) return false;
+    if (!Json::sax_parse(line.data(), line.data() + line.size(), &filler)) {
+      if (filler.error_at < line.size() || !line.starts_with('{')) throw BadRecord(kNotJson);
+      return false;
+    }
     filler.check_complete();
     return true;
   }
