@@ -4,7 +4,7 @@ add_library(diagnosis STATIC
   rules/access.cpp rules/compatibility.cpp rules/cudnn.cpp rules/kernel.cpp rules/libcuda.cpp rules/memory.cpp
   rules/process.cpp rules/rules.cpp)
 target_link_libraries(diagnosis PUBLIC policy headers::json PRIVATE headers::nvml ${CMAKE_DL_LIBS})
-# It runs only after a failure, and every preloaded process maps it.
 target_compile_definitions(diagnosis PRIVATE NVML_NO_UNVERSIONED_FUNC_DEFS)
-target_compile_options(diagnosis PRIVATE -Os)
+# It runs only after a failure, so it is kept small. At -Os fmt calls ceil, and every process would load libm.
+target_compile_options(diagnosis PRIVATE -O1)
 set_target_properties(diagnosis PROPERTIES CXX_VISIBILITY_PRESET hidden)

@@ -58,7 +58,7 @@ struct Binding {
 using ArrayRegion = std::pair<const void*, std::array<std::uint64_t, 9>>;
 
 struct Books {
-  Books() { allocations.max_load_factor(0.75); }  // which keeps a live block under 100 bytes
+  Books() { allocations.max_load_factor(0.8F); }  // which keeps a live block under 100 bytes
 
   std::unique_ptr<Trace> trace;  // Null unless one is being written.
   Lazy<Driver> driver;

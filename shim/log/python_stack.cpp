@@ -129,8 +129,8 @@ std::size_t capture_python(std::span<PythonFrame> frames) {
                               interpreter.may_read(frame, layout.frame_previous);
        ++steps) {
     // From 3.14 the low bits are tags. Frames with no code mark where C called Python.
-    auto* code = reinterpret_cast<void*>(field<std::uintptr_t>(frame, layout.frame_code) &
-                                         ~std::uintptr_t{3});  // NOLINT(*int-to-ptr)
+    const auto tagged = field<std::uintptr_t>(frame, layout.frame_code);
+    auto* code = reinterpret_cast<void*>(tagged & ~std::uintptr_t{3});  // NOLINT(*int-to-ptr)
     constexpr int kOwnerOffsetIn312 = 70;
     const bool is_entry_marker = interpreter.minor == 12 && field<char>(frame, kOwnerOffsetIn312) == 3;
     if (interpreter.has_type(code, interpreter.code_type) && !is_entry_marker)

@@ -55,6 +55,7 @@ def print_figures(machine):
         print(f"{name}: {10 * size:,} take {large * 1000:.0f} ms, {large / small:.1f} times what {size:,} do")
     idle = added_memory(machine, [sys.executable, "-c", f"print({RESIDENT})"])
     print(f"resident memory added to a process that uses no CUDA: {idle >> 10} KiB")
-    fill = f"start(); before = {RESIDENT}; [allocate(512) or blocks.clear() for _ in range(200_000)]"
+    count = 210_000  # The table has just doubled, which is the worst case.
+    fill = f"start(); before = {RESIDENT}; [allocate(512) or blocks.clear() for _ in range({count})]"
     live = added_memory(machine, script(f"{fill}; print({RESIDENT} - before)"))
-    print(f"resident memory for each of 200,000 live blocks: {live // 200_000} bytes")
+    print(f"resident memory for each of {count:,} live blocks: {live // count} bytes")
