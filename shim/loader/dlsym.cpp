@@ -16,8 +16,9 @@ void* find_real(void* handle, const char* name, const void* caller) {
   void* found = next_dlsym()(handle, name);
   if (!is_ours(found)) return found;
   // The search met our export, which must not make a missing library look present.
-  found = handle == RTLD_DEFAULT ? definition_for(caller, name) : nullptr;
-  return found != nullptr ? found : next_dlsym()(RTLD_NEXT, name);  // A miss here sets dlerror.
+  found = handle == RTLD_DEFAULT ? definition_for(caller, name) : next_definition(name);
+  // A miss in libc sets dlerror. In old versions of glibc, a miss with RTLD_NEXT does not.
+  return found != nullptr ? found : next_dlsym()(next_loader().open("libc.so.6", RTLD_LAZY), name);
 }
 
 void* look_up_hooked_name(void* handle, const char* name) {

@@ -94,20 +94,22 @@ def on_old_glibc(request, bare):
         output = bare.folder / (source.stem + ".built")
         compiler = toolchain / f"bin/{architecture}-conda-linux-gnu-c++"
         headers = f"-I{cuda_headers()}"
-        static = ["-static-libstdc++", "-static-libgcc"]
+        loader = next(sysroot.glob("lib*/ld-linux-*.so.*"))
+        link = ["-static-libstdc++", "-static-libgcc", f"-Wl,--dynamic-linker={loader}"]
         subprocess.run(
-            [compiler, "-std=c++20", source, "-o", output, headers, *static, "-ldl", "-pthread", *flags],
+            [compiler, "-std=c++20", source, "-o", output, headers, *link, "-ldl", "-pthread", *flags],
             check=True,
         )
         return output
 
     def run(program, *arguments, preload="{}", **settings):
-        path = f"{sysroot}/lib64:{home}/lib/gpuguard/simulator"
-        loader = next(sysroot.glob("lib*/ld-linux-*.so.*"))
-        preload = preload.format(home / "lib/libgpuguard.so")
-        # With qemu, the preload is for the guest alone.
-        prefix = [*emulator, "-E", f"LD_PRELOAD={preload}"] if emulator else ["env", f"LD_PRELOAD={preload}"]
-        return bare.run([*prefix, loader, "--library-path", path, program, *arguments], **settings)
+        variables = (
+            f"LD_LIBRARY_PATH={sysroot}/lib64:{home}/lib/gpuguard/simulator",
+            f"LD_PRELOAD={preload.format(home / 'lib/libgpuguard.so')}",
+        )
+        # With qemu, they are for the guest alone.
+        prefix = [*emulator, "-E", ",".join(variables)] if emulator else ["env", *variables]
+        return bare.run([*prefix, program, *arguments], **settings)
 
     return build, run, home
 

@@ -1,6 +1,7 @@
 #include <fmt/format.h>
 #include <unistd.h>
 
+#include <cstdio>
 #include <filesystem>
 #include <fstream>
 
@@ -57,7 +58,7 @@ class Progress {
   Progress(const Progress&) = delete;
   Progress& operator=(const Progress&) = delete;
   ~Progress() {
-    if (is_shown_) fmt::print(stderr, "\r{:12}\r", "");
+    if (is_shown_) std::fputs("\r            \r", stderr);
   }
 
   void show(double fraction) {
