@@ -10,6 +10,7 @@
 
 #include <array>
 #include <atomic>
+#include <cerrno>
 #include <csignal>
 #include <thread>
 
@@ -44,8 +45,12 @@ struct Mailbox {
   _exit(0);
 }
 
+pid_t clone_process(int exit_signal) {
+  return static_cast<pid_t>(syscall(SYS_clone, exit_signal, nullptr, nullptr, nullptr, nullptr));
+}
+
 bool ends_by(pid_t child, Clock::time_point deadline) {
-  while (waitpid(child, nullptr, WNOHANG | __WCLONE) == 0) {
+  while (waitpid(child, nullptr, WNOHANG | __WALL) == 0) {
     if (Clock::now() >= deadline) return false;
     std::this_thread::sleep_for(std::chrono::milliseconds(1));
   }
@@ -65,7 +70,8 @@ std::string run_isolated(std::chrono::milliseconds time, const std::function<voi
   sigset_t before;
   sigfillset(&all);
   pthread_sigmask(SIG_SETMASK, &all, &before);
-  const auto child = static_cast<pid_t>(syscall(SYS_clone, 0, nullptr, nullptr, nullptr, nullptr));
+  pid_t child = clone_process(0);
+  if (child < 0 && errno == EINVAL) child = clone_process(SIGCHLD);  // qemu-user knows no other kind.
   if (child == 0) be_the_child(mailbox, work);
   pthread_sigmask(SIG_SETMASK, &before, nullptr);
 
