@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import tarfile
+import zipfile
 
 import pytest
 from harness import BUILD, CACHE, ROOT, cuda_headers
@@ -41,6 +42,17 @@ def test_the_tarball_runs_from_anywhere(bare):
     assert caps(bare, home / "bin/gpuguard")
     assert (home / "lib/gpuguard/libunwind.so.8").exists()
     assert "GPUGUARD_LIMIT" in bare.run(["man", "--warnings", "-l", home / "share/man/man1/gpuguard.1"]).out
+
+
+@pytest.mark.parametrize("architecture", ["x86_64", "aarch64"])
+def test_the_wheel_holds_the_tarballs_build(bare, architecture):
+    def requirements(library):
+        listing = subprocess.check_output(["readelf", "--file-header", "--version-info", library], text=True)
+        return set(re.findall(r"Machine:.*|GLIBC_[\d.]+", listing))
+
+    with zipfile.ZipFile(package(f"*_{architecture}.whl")) as wheel:
+        library = wheel.extract("gpuguard/lib/libgpuguard.so", bare.folder)
+    assert requirements(library) == requirements(unpacked(bare, architecture) / "lib/libgpuguard.so")
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])

@@ -61,8 +61,7 @@ TEST(Ledger, OfRacingSharesThatDoNotAllFitExactlyOneWins) {
   std::barrier together(3);
   std::atomic<int> wins = 0;
   constexpr int kRounds = 5000;
-  const auto race = [&] {
-    ledger::Share share({folder, "race.ledger"}, {{}, {}, 0, 100, 100}, {});
+  const auto race = [&](ledger::Share& share) {
     for (int round = 1; round <= kRounds; ++round) {
       together.arrive_and_wait();
       wins += share.try_raise(60, 100) ? 1 : 0;
@@ -71,7 +70,14 @@ TEST(Ledger, OfRacingSharesThatDoNotAllFitExactlyOneWins) {
       share.set(0);
     }
   };
-  { const std::array runners{std::jthread(race), std::jthread(race), std::jthread(race)}; }
+  {
+    // Opened on one thread: ThreadSanitizer does not see openat, so it takes a reused descriptor for a race.
+    const auto join = [&] { return ledger::Share({folder, "race.ledger"}, {{}, {}, 0, 100, 100}, {}); };
+    std::array<ledger::Share, 3> shares{join(), join(), join()};
+    std::vector<std::jthread> runners;
+    runners.reserve(shares.size());
+    for (ledger::Share& share : shares) runners.emplace_back(race, std::ref(share));
+  }
   std::filesystem::remove_all(folder);
 }
 
