@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <array>
 
+#include "policy/files.h"
 #include "policy/text.h"
 
 namespace gpuguard {
@@ -16,7 +17,7 @@ constexpr std::string_view kCut = "/";
 
 std::string_view program_name(const Launch& launch) {
   std::string_view name = launch.arguments.empty() ? "" : launch.arguments[0];
-  name.remove_prefix(name.rfind('/') + 1);
+  name = file_name(name);
   if (name.starts_with('-')) name.remove_prefix(1);  // a login shell
   return name.substr(0, 24);
 }

@@ -8,6 +8,7 @@
 #include <span>
 #include <string_view>
 
+#include "policy/files.h"
 #include "policy/glibc.h"
 
 // Placed by the linker around this library's code.
@@ -29,8 +30,7 @@ void* without_stale_error(void* result) {
 
 // "libcublas.so.12" from ".../libcublas.so.12.9.1", split after the "so".
 std::pair<std::string, std::string> name_and_major(const void* address) {
-  const std::string path = path_holding(address);
-  const std::string file = path.substr(path.rfind('/') + 1);
+  const std::string file(file_name(path_holding(address)));
   const auto so = file.find(".so.");
   if (so == std::string::npos) return {file, ""};
   return {file.substr(0, so), file.substr(so + 4, file.find('.', so + 4) - so - 4)};

@@ -16,6 +16,7 @@
 #include <map>
 #include <mutex>
 
+#include "policy/files.h"
 #include "policy/text.h"
 #include "shim/lazy.h"
 #include "shim/loader/libraries.h"
@@ -114,8 +115,7 @@ struct Place {
   explicit Place(void* return_address) : call(static_cast<char*>(return_address) - 1) { dladdr(call, &info); }
 
   [[nodiscard]] std::string_view file() const {
-    const std::string_view path = info.dli_fname != nullptr ? info.dli_fname : "?";
-    return path.substr(path.rfind('/') + 1);
+    return file_name(info.dli_fname != nullptr ? info.dli_fname : "?");
   }
   [[nodiscard]] std::string function() const {
     return info.dli_sname != nullptr ? demangled(info.dli_sname)

@@ -4,6 +4,7 @@
 
 #include <array>
 
+#include "policy/files.h"
 #include "policy/text.h"
 #include "tools/report/summary.h"
 
@@ -170,8 +171,7 @@ void draw_callees(std::string& html, const Flame& flame, Bytes smallest, std::si
     html += fmt::format(
         R"(<div class="call" style="width:{:.3f}%"><span class="{}" title="{}: {}">{}</span><div>)",
         100.0 * static_cast<double>(callee.size) / static_cast<double>(flame.size), callee.style,
-        format_bytes(callee.size), escaped(name),
-        escaped(is_python ? name.substr(name.rfind('/') + 1) : name));
+        format_bytes(callee.size), escaped(name), escaped(is_python ? file_name(name) : name));
     draw_callees(html, callee, smallest, room);
     html += "</div></div>";
   }
