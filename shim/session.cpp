@@ -6,14 +6,13 @@
 #include <unistd.h>
 #include <unwind.h>
 
-#include <cerrno>
-
 #include "policy/site.h"
 #include "shim/books/cards.h"
 #include "shim/books/job.h"
 #include "shim/explain/history.h"
 #include "shim/growth.h"
 #include "shim/log/output.h"
+#include "shim/saved_errno.h"
 
 namespace gpuguard {
 namespace {
@@ -38,14 +37,13 @@ void after_fork_in_child() {
 }
 
 [[gnu::constructor]] void at_load(int argc, char** argv) {
-  const int saved_errno = errno;
+  const SavedErrno saved_errno;
   next_loader();
   pthread_atfork(nullptr, nullptr, after_fork_in_child);
   if (getauxval(AT_SECURE) == 0) {
     set_growth_switches_at_load();
     mark_process_tree({argv, static_cast<std::size_t>(argc)});
   }
-  errno = saved_errno;
 }
 
 [[gnu::destructor]] void at_exit() {

@@ -1,14 +1,18 @@
 #include "shim/books/addresses.h"
 
-#include "shim/books/streams.h"
-
 namespace gpuguard {
+
+Bytes refund_blocks(CUdeviceptr address, Allocation allocation) {
+  Card& card = *allocation.owner->card;
+  const Bytes emptied = card.blocks_of(allocation.kind).remove(address, allocation.size);
+  card.budget.refund(allocation.kind, emptied);
+  return emptied;
+}
 
 void discard(CUdeviceptr address, Allocation allocation) {
   if (is_pooled(allocation.kind))
     return return_to_pool(static_cast<Pool&>(*allocation.owner), allocation.size);
-  Card& card = *allocation.owner->card;
-  card.budget.refund(allocation.kind, card.blocks_of(allocation.kind).remove(address, allocation.size));
+  refund_blocks(address, allocation);
 }
 
 void discard_allocations_of(const Owner& owner) {
@@ -29,15 +33,6 @@ bool is_inside(CUdeviceptr address, Kind kind) {
   return std::any_of(books().allocations.begin(), books().allocations.end(), [&](const auto& entry) {
     return entry.second.kind == kind && address - entry.first < entry.second.size;
   });
-}
-
-void queue_free(CUdeviceptr address, Allocation allocation, CUstream stream) {
-  watch_stream(stream);
-  if (allocation.owner == nullptr) return;
-  if (is_pooled(allocation.kind)) return discard(address, allocation);
-  books().pending_frees.push_back(
-      {reachable(stream), allocation.owner->card, allocation.kind, {address, allocation.size}});
-  books().has_pending_frees = true;
 }
 
 void Release::take_back() noexcept {

@@ -8,6 +8,9 @@ namespace gpuguard {
 
 constexpr bool is_pooled(Kind kind) { return kind == Kind::pool || kind == Kind::managed_pool; }
 
+// Needs the lock. Returns the size of the blocks that fell empty.
+Bytes refund_blocks(CUdeviceptr address, Allocation allocation);
+
 // Needs the lock. For an allocation that went with no free call of its own.
 void discard(CUdeviceptr address, Allocation allocation);
 
@@ -108,8 +111,5 @@ class Release {
   Card* card_ = nullptr;
   Bytes freed_ = 0;
 };
-
-// Needs the lock. After the driver has queued a free, which happens once the stream gets there.
-void queue_free(CUdeviceptr address, Allocation allocation, CUstream stream);
 
 }  // namespace gpuguard

@@ -26,16 +26,19 @@ struct Allocation {
   Owner* owner;
 };
 
-// A cuMemAlloc block that was given to cuMemFreeAsync. It stays charged until its stream is idle.
-struct PendingFree {
+// A stream, as any thread can name it. A default stream goes by its context.
+struct Queue {
   CUstream stream;
-  Card* card;
-  Kind kind;
-  Extent extent;
+  CUcontext context;
 
-  void refund() const {
-    card->budget.refund(kind, card->blocks_of(kind).remove(extent.address, extent.size));
-  }
+  bool operator==(const Queue&) const = default;
+};
+
+// Memory that the driver keeps until the host has seen the queue idle.
+struct PendingFree {
+  Queue queue;
+  CUdeviceptr address;
+  Allocation allocation;
 };
 
 class Physical;
@@ -46,8 +49,8 @@ struct PhysicalHandle {
 };
 
 struct Mapping {
-  std::shared_ptr<Physical> memory;
-  Bytes size;
+  std::shared_ptr<Physical> memory;  // Null if it is not charged.
+  Bytes size = 0;
 };
 
 // Part of a sparse or deferred array that is backed by cuMemCreate memory.
@@ -81,14 +84,14 @@ struct Books {
   std::atomic<bool> has_graph_memory = false;
 
   FlatMap<CUmemGenericAllocationHandle, PhysicalHandle> handles;
-  std::map<CUdeviceptr, Mapping> mappings;
+  FlatMap<CUdeviceptr, Mapping> mappings;
   std::map<ArrayRegion, Binding> bindings;
   // Calls under way that may free memory which is still charged.
   std::atomic<int> releases_under_way = 0;
 
   std::map<const void*, const Context*> captures;
   std::atomic<bool> is_capturing = false;
-  std::vector<CUstream> freeing_streams;
+  std::vector<Queue> freeing_queues;
   std::vector<PendingFree> pending_frees;
   std::atomic<bool> has_pending_frees = false;
 };

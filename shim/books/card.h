@@ -26,9 +26,12 @@ struct Owner {
 struct Estimates {
   Bytes base = 0;
   Bytes code = 0;
-  Bytes reserved = 0;  // stacks, heap and the like
+  Bytes reserved = 0;  // stacks and the like
+  Bytes heap = 0;
+  Bytes printf_buffer = 0;
+  Bytes abandoned = 0;  // blocks whose queued free the driver will never finish
 
-  [[nodiscard]] Bytes sum() const { return base + code + reserved; }
+  [[nodiscard]] Bytes sum() const { return base + code + reserved + heap + printf_buffer + abandoned; }
 };
 
 struct Context : Owner {

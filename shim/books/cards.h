@@ -60,11 +60,12 @@ inline Context* current_context() {
   return result == CUDA_SUCCESS || answered(result) ? context_of(handle) : nullptr;
 }
 
-// Makes a context current for a moment.
+// Makes a context current for a moment. Null changes nothing.
 class Visit {
  public:
   explicit Visit(CUcontext handle)
-      : is_pushed_(handle != current_handle() && driver().cuCtxPushCurrent_v2(handle) == CUDA_SUCCESS) {}
+      : is_pushed_(handle != nullptr && handle != current_handle() &&
+                   driver().cuCtxPushCurrent_v2(handle) == CUDA_SUCCESS) {}
   Visit(const Visit&) = delete;
   Visit& operator=(const Visit&) = delete;
   ~Visit() {

@@ -7,6 +7,7 @@
 #include "shim/books/cards.h"
 #include "shim/books/job.h"
 #include "shim/books/meter.h"
+#include "shim/books/queued_frees.h"
 #include "shim/books/streams.h"
 #include "shim/books/virtual_memory.h"
 #include "shim/explain/explain.h"
@@ -37,6 +38,7 @@ void refund(Context& context) {
   {
     const Locked locked(books().lock);
     discard_allocations_of(context);
+    forget_frees_of(context);
     set_estimates(context, {});
     context.is_live = false;
     ++context_generation;
@@ -85,7 +87,7 @@ void ContextBirth::finish_primary(CUcontext handle) {
 void ContextBirth::charge(Context& context, CUcontext handle) {
   if (!card_.is_measured) return;
   const RelaxedCapture relaxed;
-  const Visit visit(handle != nullptr ? handle : current_handle());
+  const Visit visit(handle);
   const NvmlReader& nvml = books().nvml.get();
   const auto processes = nvml.processes(card_.facts.name.uuid);
   const auto nvml_free = nvml.free_memory(card_.facts.name.uuid);

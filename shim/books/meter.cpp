@@ -4,6 +4,7 @@
 #include "shim/books/contexts.h"
 #include "shim/books/job.h"
 #include "shim/books/pools.h"
+#include "shim/books/queued_frees.h"
 #include "shim/books/streams.h"
 
 namespace gpuguard {
@@ -191,11 +192,17 @@ void ImplicitChange::code_unloaded() {
 
 void ImplicitChange::limit_set(CUlimit limit, Bytes value) {
   if (context_ == nullptr) return;
-  Bytes most = kGiB;  // for the limits that count something other than bytes
-  if (limit == CU_LIMIT_STACK_SIZE) most = times(value, context_->card->facts.resident_threads);
-  if (limit == CU_LIMIT_MALLOC_HEAP_SIZE || limit == CU_LIMIT_PRINTF_FIFO_SIZE) most = value;
+  // Other limits count something other than bytes.
+  const Bytes most =
+      limit == CU_LIMIT_STACK_SIZE ? times(value, context_->card->facts.resident_threads) : kGiB;
   const Bytes stack_size = current_stack_size();
   finish([&](Estimates& own, Bytes drop, Bytes rise) {
+    // The driver takes these two only when a kernel first needs them, which no hook sees.
+    if (limit == CU_LIMIT_MALLOC_HEAP_SIZE || limit == CU_LIMIT_PRINTF_FIFO_SIZE) {
+      (limit == CU_LIMIT_MALLOC_HEAP_SIZE ? own.heap : own.printf_buffer) =
+          round_up(std::min(value, context_->card->facts.total), kBlock);
+      return;
+    }
     own.reserved = minus(own.reserved + std::min(drop, round_up(most, kBlock)), rise);
     context_->stack_size = stack_size;
   });

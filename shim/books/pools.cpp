@@ -1,6 +1,7 @@
 #include "shim/books/pools.h"
 
 #include "shim/books/addresses.h"
+#include "shim/books/queued_frees.h"
 #include "shim/books/streams.h"
 
 namespace gpuguard {
@@ -101,6 +102,7 @@ void retire_pool(CUmemoryPool handle) {
   books().pools.erase(entry);
   if (pool == nullptr) return;
   pool->is_destroyed = true;
+  await_frees_into(*pool);
   drop_if_finished(*pool);
 }
 
@@ -145,8 +147,9 @@ CUresult admit_graph(CUgraphExec graph, CUstream stream) {
     const auto settle = [&](Reservation& reservation) {
       const RelaxedCapture relaxed;
       const Reading reading(*pool);
+      const Queue queue = queue_of(stream);
       const Locked locked(books().lock);
-      watch_stream(stream);
+      watch(queue);
       const Bytes charge = reading.charge_for(*pool, 0);
       growth = minus(charge, pool->charged);
       return try_charge(*pool, reservation, charge);

@@ -1,4 +1,4 @@
-// Stream captures, which our own calls must not break, and streams that have frees queued.
+// Streams, and their captures, which our own calls must not break.
 #pragma once
 
 #include "shim/books/cards.h"
@@ -11,9 +11,6 @@ inline CUstream meant_by(CUstream stream) {
   const bool is_per_thread = stream == nullptr && active_hook(Api::driver)->flavour == Flavour::per_thread;
   return is_per_thread ? CU_STREAM_PER_THREAD : stream;
 }
-
-// No other thread can name a per-thread stream, but the legacy stream waits for all of them.
-inline CUstream reachable(CUstream stream) { return stream == CU_STREAM_PER_THREAD ? nullptr : stream; }
 
 // Null if the driver does not accept the stream.
 Context* context_of(CUstream stream);
@@ -38,17 +35,6 @@ class RelaxedCapture {
 // Needs the upkeep mutex. After a call that may have begun or ended a capture.
 void note_capture_state(CUstream stream, const Context* context);
 void forget_captures_of(const Context& context);
-
-// Needs the lock. Remembers that memory comes free when this stream's work is done.
-void watch_stream(CUstream stream);
-
-// Before a stream is destroyed, and before any may be.
-void stop_watching(CUstream stream);
-void stop_watching_streams();
-
-// These two need the upkeep mutex. The first never waits. The second waits for a bounded time, because a
-// stream may itself be waiting for the host or for a peer.
-void settle_pending_frees();
-void wait_for_frees();
+void forget_capture(CUstream stream);
 
 }  // namespace gpuguard

@@ -49,12 +49,16 @@ std::shared_ptr<Physical> physical_of(CUmemGenericAllocationHandle handle) {
   return entry != books().handles.end() ? entry->second.memory : nullptr;
 }
 
-std::shared_ptr<Physical> physical_at(CUdeviceptr address) {
+std::shared_ptr<Physical> physical_at(CUdeviceptr address, CUmemGenericAllocationHandle handle) {
+  if (auto memory = physical_of(handle)) return memory;
   const Locked locked(books().lock);
-  auto entry = books().mappings.upper_bound(address);
-  if (entry == books().mappings.begin()) return nullptr;
-  --entry;
-  return address - entry->first < entry->second.size ? entry->second.memory : nullptr;
+  const auto& mappings = books().mappings;
+  auto entry = mappings.find(address);
+  if (entry == mappings.end()) {
+    entry = std::ranges::find_if(mappings,
+                                 [&](const auto& one) { return address - one.first < one.second.size; });
+  }
+  return entry != mappings.end() ? entry->second.memory : nullptr;
 }
 
 void add_reference(CUmemGenericAllocationHandle handle, std::shared_ptr<Physical> memory) {
@@ -63,10 +67,13 @@ void add_reference(CUmemGenericAllocationHandle handle, std::shared_ptr<Physical
   memory = refer(handle, std::move(memory));
 }
 
-void add_mapping(CUdeviceptr address, Mapping mapping) {
-  if (!mapping.memory) return;
-  const Locked locked(books().lock);
-  std::swap(books().mappings[address], mapping);
+void add_mapping(CUdeviceptr address, Bytes size, CUmemGenericAllocationHandle handle) {
+  Books& in = books();
+  Mapping stale;
+  const Locked locked(in.lock);
+  const auto entry = in.handles.find(handle);
+  stale =
+      std::exchange(in.mappings[address], {entry != in.handles.end() ? entry->second.memory : nullptr, size});
 }
 
 void update_binding(const CUarrayMapInfo& change) {
@@ -88,16 +95,32 @@ std::shared_ptr<Physical> take_reference(CUmemGenericAllocationHandle handle) {
   return memory;
 }
 
-std::vector<std::pair<CUdeviceptr, Mapping>> take_mappings(CUdeviceptr address, Bytes size) {
-  std::vector<std::pair<CUdeviceptr, Mapping>> taken;
+Unmapping::Unmapping(CUdeviceptr address, Bytes size) {
   const Locked locked(books().lock);
   auto& mappings = books().mappings;
-  for (auto entry = mappings.lower_bound(address);
-       entry != mappings.end() && entry->first - address < size;) {
-    taken.emplace_back(entry->first, std::move(entry->second));
-    entry = mappings.erase(entry);
+  const auto take = [&](auto entry) {
+    (first_.second.size != 0 ? others_.emplace_back() : first_) =
+        std::pair(entry->first, std::move(entry.value()));
+  };
+  // Mappings nearly always follow one another with no gap, and then need no search.
+  for (auto entry = mappings.find(address); entry != mappings.end(); entry = mappings.find(address)) {
+    address += entry->second.size;
+    size = minus(size, entry->second.size);
+    take(entry);
+    mappings.erase(entry);
+    if (size == 0) return;
   }
-  return taken;
+  for (auto entry = mappings.begin(); entry != mappings.end();) {
+    const bool is_inside = entry->first - address < size;
+    if (is_inside) take(entry);
+    entry = is_inside ? mappings.erase(entry) : std::next(entry);
+  }
+}
+
+void Unmapping::take_back() {
+  const Locked locked(books().lock);
+  if (first_.second.size != 0) books().mappings.insert(first_);
+  books().mappings.insert(others_.begin(), others_.end());
 }
 
 std::map<ArrayRegion, Binding> take_bindings(const void* array) {

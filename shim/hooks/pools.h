@@ -3,12 +3,14 @@
 
 #include "shim/books/addresses.h"
 #include "shim/books/pools.h"
+#include "shim/books/queued_frees.h"
 #include "shim/books/streams.h"
 #include "shim/hooks/graphs.h"
 
 namespace gpuguard::hooks {
 
 CUresult free_async(auto real, CUdeviceptr address, CUstream stream) {
+  const Queue queue = queue_of(stream);
   std::unique_lock locked(books().lock);
   const Allocation allocation = take_entry(books(), address);
   std::optional<ReleaseUnderWay> under_way;
@@ -17,7 +19,7 @@ CUresult free_async(auto real, CUdeviceptr address, CUstream stream) {
   const CUresult result = real(address, stream);
   locked.lock();
   if (result == CUDA_SUCCESS) {
-    queue_free(address, allocation, meant_by(stream));
+    queue_free(queue, address, allocation);
   } else if (allocation.owner != nullptr) {
     enter(books(), address, allocation);
     trace_allocation(books(), address, allocation);

@@ -29,9 +29,9 @@ CUresult release_physical(auto real, PhysicalId handle) {
 }
 
 CUresult retain_physical(auto real, PhysicalId* handle, void* address) {
-  auto memory = physical_at(reinterpret_cast<CUdeviceptr>(address));
   const CUresult result = real(handle, address);
-  if (result == CUDA_SUCCESS) add_reference(*handle, std::move(memory));
+  if (result == CUDA_SUCCESS)
+    add_reference(*handle, physical_at(reinterpret_cast<CUdeviceptr>(address), *handle));
   return result;
 }
 
@@ -44,19 +44,16 @@ CUresult import_physical(auto real, PhysicalId* handle, void* shareable, CUmemAl
 
 CUresult map_physical(auto real, CUdeviceptr address, std::size_t size, std::size_t offset, PhysicalId handle,
                       unsigned long long flags) {
-  auto memory = physical_of(handle);
   const CUresult result = real(address, size, offset, handle, flags);
-  if (result == CUDA_SUCCESS) add_mapping(address, {std::move(memory), size});
+  if (result == CUDA_SUCCESS) add_mapping(address, size, handle);
   return result;
 }
 
 CUresult unmap_physical(auto real, CUdeviceptr address, std::size_t size) {
   const ReleaseUnderWay under_way;
-  auto mappings = take_mappings(address, size);
+  Unmapping unmapping(address, size);
   const CUresult result = real(address, size);
-  if (result != CUDA_SUCCESS) {
-    for (auto& [start, mapping] : mappings) add_mapping(start, std::move(mapping));
-  }
+  if (result != CUDA_SUCCESS) unmapping.take_back();
   return result;
 }
 

@@ -4,13 +4,13 @@
 #include <cuda.h>
 #include <nvml.h>
 
-#include <cerrno>
 #include <exception>
 
 #include "shim/books/driver.h"
 #include "shim/explain/observers.h"
 #include "shim/loader/hook.h"
 #include "shim/log/calls.h"
+#include "shim/saved_errno.h"
 #include "shim/session.h"
 
 namespace gpuguard {
@@ -21,15 +21,11 @@ class HookScope {
   explicit HookScope(const Hook& hook) : active_(active_hook(hook.api)) { active_ = &hook; }
   HookScope(const HookScope&) = delete;
   HookScope& operator=(const HookScope&) = delete;
-  ~HookScope() {
-    active_ = nullptr;
-    errno_ = saved_errno_;
-  }
+  ~HookScope() { active_ = nullptr; }
 
  private:
   const Hook*& active_;
-  int& errno_ = errno;
-  int saved_errno_ = errno_;
+  SavedErrno saved_errno_;
 };
 
 template <class Row, class Result, class... Args>

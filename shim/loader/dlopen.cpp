@@ -1,22 +1,21 @@
 // Watches dlopen, dlclose and dlerror, to see the failures in which no CUDA call is ever made.
 // dlopen is entered by a jump, because the caller's RUNPATH and $ORIGIN decide what it finds.
-#include <cerrno>
 #include <exception>
 
 #include "shim/explain/loads.h"
 #include "shim/loader/assembly.h"
 #include "shim/loader/libraries.h"
+#include "shim/saved_errno.h"
 
 namespace gpuguard {
 namespace {
 
 void quietly(auto note) {
-  const int saved_errno = errno;
+  const SavedErrno saved_errno;
   try {
     note();
   } catch (const std::exception&) {  // Out of host memory: only an explanation is lost.
   }
-  errno = saved_errno;
 }
 
 }  // namespace

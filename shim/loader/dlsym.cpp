@@ -2,12 +2,12 @@
 // RTLD_NEXT and RTLD_DEFAULT depend on who asks.
 #include <dlfcn.h>
 
-#include <cerrno>
 #include <exception>
 
 #include "shim/loader/assembly.h"
 #include "shim/loader/hook.h"
 #include "shim/loader/libraries.h"
+#include "shim/saved_errno.h"
 
 namespace gpuguard {
 namespace {
@@ -22,7 +22,7 @@ void* find_real(void* handle, const char* name, const void* caller) {
 }
 
 void* look_up_hooked_name(void* handle, const char* name) {
-  const int saved_errno = errno;
+  const SavedErrno saved_errno;
   void* found = nullptr;
   try {
     found = find_real(handle, name, __builtin_return_address(0));
@@ -30,7 +30,6 @@ void* look_up_hooked_name(void* handle, const char* name) {
   } catch (const std::exception&) {
     found = nullptr;
   }
-  errno = saved_errno;
   return found;
 }
 

@@ -20,6 +20,7 @@
 #include "shim/loader/dispatch.h"
 #include "shim/loader/hook_table.h"
 #include "shim/loader/libraries.h"
+#include "shim/saved_errno.h"
 
 namespace gpuguard {
 namespace {
@@ -69,7 +70,7 @@ void remember_linked(std::size_t row, const void* caller, void* real) {
   for (const LinkedCaller& known : targets[row].callers) {
     if (known.caller == caller) return known.real;
   }
-  const int saved_errno = errno;
+  const SavedErrno saved_errno;
   const Hook& hook = kHooks[row];
   void* real = nullptr;
   try {
@@ -79,7 +80,6 @@ void remember_linked(std::size_t row, const void* caller, void* real) {
     if (real != nullptr) remember_linked(row, caller, real);
   } catch (const std::exception&) {  // Out of host memory: the call fails as if the library were missing.
   }
-  errno = saved_errno;
   return real;
 }
 

@@ -8,6 +8,8 @@
 #include <climits>
 #include <csignal>
 
+#include "shim/saved_errno.h"
+
 namespace gpuguard {
 namespace {
 
@@ -28,10 +30,9 @@ class WriteSignalsHeld {
   ~WriteSignalsHeld() { pthread_sigmask(SIG_SETMASK, &before_, nullptr); }
 
   void discard() const {
-    const int saved_errno = errno;
+    const SavedErrno saved_errno;
     const timespec no_wait{};
     sigtimedwait(&held_, nullptr, &no_wait);
-    errno = saved_errno;
   }
 
  private:
@@ -83,9 +84,8 @@ bool append_to_file(const std::string& path, std::string_view text) {
       open(path.c_str(), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC | O_NOCTTY | O_NONBLOCK, 0666);
   if (descriptor < 0) return false;
   const bool written = write_whole(descriptor, text);
-  const int saved_errno = errno;
+  const SavedErrno saved_errno;
   close(descriptor);
-  errno = saved_errno;
   return written;
 }
 

@@ -27,6 +27,8 @@ using benchmark::State;
 
 constexpr std::size_t kMiB = 1 << 20;
 
+constexpr const char* kIdleKernel = ".version 6.4\n.target sm_50\n.address_size 64\n.entry kernel() { ret; }";
+
 CUcontext context = nullptr;
 
 // `step` returns 0 on success.
@@ -161,8 +163,9 @@ BENCHMARK(capture_on_a_new_stream);
 
 void module_load_unload(State& state) {
   CUmodule module = nullptr;
-  repeat(state,
-         [&] { return CU(cuModuleLoadData)(&module, "") != CUDA_SUCCESS ? 1 : CU(cuModuleUnload)(module); });
+  repeat(state, [&] {
+    return CU(cuModuleLoadData)(&module, kIdleKernel) != CUDA_SUCCESS ? 1 : CU(cuModuleUnload)(module);
+  });
 }
 BENCHMARK(module_load_unload);
 
@@ -209,7 +212,7 @@ BENCHMARK(get_proc_address);
 void launch_kernel(State& state) {
   CUmodule module = nullptr;
   CUfunction kernel = nullptr;
-  CU(cuModuleLoadData)(&module, "");
+  CU(cuModuleLoadData)(&module, kIdleKernel);
   CU(cuModuleGetFunction)(&kernel, module, "kernel");
   repeat(state, [&] { return CU(cuLaunchKernel)(kernel, 1, 1, 1, 1, 1, 1, 0, nullptr, nullptr, nullptr); });
 }

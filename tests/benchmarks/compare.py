@@ -1,6 +1,7 @@
-"""Prints the cost that gpuguard, and optionally a peer, add to the bare simulated driver, from one run."""
+"""Prints the cost that gpuguard, and optionally a peer, add to the bare driver, from one run."""
 
 import argparse
+import importlib.util
 import json
 import os
 import re
@@ -17,6 +18,16 @@ from harness import BUILD, CACHE, LIBRARY, Machine
 
 CALLS = BUILD / "tests/benchmarks/calls"
 PROBE = [BUILD / "examples/fill_card", "--probe"]
+ON_A_GPU = "alloc_free/1000", "alloc_free/100000", "pool/1000", "mem_get_info", "refusal", "launch_kernel"
+# So small that the host's work is all that it waits for.
+TRAINING_STEP = """
+import timeit, torch
+model = torch.nn.TransformerEncoderLayer(64, 4, 128).cuda()
+optimiser, batch = torch.optim.Adam(model.parameters()), torch.rand(16, 8, 64, device='cuda')
+def step():
+    optimiser.zero_grad(), model(batch).sum().backward(), optimiser.step(), torch.cuda.synchronize()
+print(min(timeit.repeat(step, number=20, repeat=20)) / 20 * 1e9)
+"""
 
 
 def time_call(case, environment):
@@ -71,6 +82,21 @@ def cases(environment):
         yield "import torch", partial(time_processes, [python, "-c", "import torch"], 1)
 
 
+def time_training_step(environment):
+    done = subprocess.run([sys.executable, "-c", TRAINING_STEP], env=environment, capture_output=True)
+    return float(done.stdout) if done.returncode == 0 else None
+
+
+def gpu_cases():
+    """What a user could feel. In most calls, a real driver's own variation hides a hook's cost."""
+    for case in ON_A_GPU:
+        yield case, partial(time_call, case)
+    yield "1 start", partial(time_processes, PROBE, 1)
+    yield "16 starts", partial(time_processes, PROBE, 16)
+    if importlib.util.find_spec("torch"):
+        yield "a small PyTorch training step", time_training_step
+
+
 def duration(nanoseconds):
     if nanoseconds is None:
         return "fails"
@@ -85,13 +111,17 @@ def main():
     )
     parser.add_argument("--only", default="", help="a regular expression that picks cases")
     parser.add_argument("--rounds", type=int, default=5, help="the fastest round counts (default: 5)")
+    parser.add_argument(
+        "--gpu", action="store_true", help="use the real driver, on a card of at least 16 GiB"
+    )
     arguments = parser.parse_args()
     if arguments.peer and not arguments.peer.is_file():
         parser.error(f"{arguments.peer} is not a file")
 
     with tempfile.TemporaryDirectory() as folder:
-        machine = Machine(Path(folder))
-        machine.base |= {"GPUSIM_CARDS": "512G", "GPUGUARD_LIMIT": "400G", "GPUGUARD_JOB": "bench"}
+        machine = Machine(Path(folder), is_simulated=not arguments.gpu)
+        limit = 14 if arguments.gpu else 400
+        machine.base |= {"GPUSIM_CARDS": "512G", "GPUGUARD_LIMIT": f"{limit}G", "GPUGUARD_JOB": "bench"}
         sides = {
             "bare": machine.environment(LD_PRELOAD=None),
             "gpuguard": machine.environment(LD_PRELOAD=LIBRARY),
@@ -100,16 +130,16 @@ def main():
             sides["peer"] = machine.environment(
                 LD_PRELOAD=arguments.peer.resolve(),
                 CUDA_REDIRECT=arguments.peer.resolve(),
-                CUDA_DEVICE_MEMORY_LIMIT="400G",
+                CUDA_DEVICE_MEMORY_LIMIT=f"{limit}G",
                 CUDA_DEVICE_MEMORY_SHARED_CACHE=f"{folder}/peer",
             )
         for side in list(sides)[1:]:
             report = subprocess.run(PROBE[:1], env=sides[side], capture_output=True, text=True).stdout
-            if "409600 MiB" not in report:
+            if f"has {limit * 1024} MiB" not in report:
                 sys.exit(f"{side} does not apply its limit, so there is nothing to time: {report}")
         row = "{:<36}" + "{:>15}" * (4 if arguments.peer else 2)
         print(row.format("case", "bare", "gpuguard adds", "peer adds", "times less"))
-        for name, measure in cases(sides["bare"]):
+        for name, measure in gpu_cases() if arguments.gpu else cases(sides["bare"]):
             if not re.search(arguments.only, name):
                 continue
             # The sides take turns, so that a busy moment hits them alike.
@@ -120,7 +150,7 @@ def main():
                 sys.exit(f"{name} fails under gpuguard")
             ratio = f"{added[-1] / added[0]:.1f}" if added[-1] and min(added) >= 1 else "-"
             print(row.format(name, *map(duration, [bare, *added]), ratio), flush=True)
-        if re.search(arguments.only, "commands"):
+        if re.search(arguments.only, "commands") and not arguments.gpu:
             print_figures(machine)
 
 

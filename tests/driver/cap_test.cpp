@@ -10,13 +10,17 @@ namespace {
 
 class Cap : public Card {
  protected:
+  [[nodiscard]] Size most() const {
+    return kLimit + (touches_managed_ ? tolerance_with_managed() : tolerance());
+  }
+
   void fill(const Path& path, std::vector<Free>& held) {
     for (const Size size : {200 * kMiB, 7 * kMiB + 1, 300 * kKiB}) {
       for (bool is_granted = true; is_granted && !HasFailure();) {
         Free free = path.take(size);
         is_granted = free != nullptr;
         if (is_granted) held.push_back(std::move(free));
-        ASSERT_LE(on_card(), kLimit + tolerance());
+        ASSERT_LE(on_card(), most());
       }
     }
     EXPECT_GE(on_card(), kLimit / 100 * 95);
@@ -26,10 +30,12 @@ class Cap : public Card {
     for (const Free& free : held) free();
     CUdeviceptr everything = 0;
     ASSERT_CU(cuMemAlloc(&everything, free_at_start - 2 * tolerance()));
-    EXPECT_LE(on_card(), kLimit + tolerance());
+    EXPECT_LE(on_card(), most());
     ASSERT_CU(cuMemFree(everything));
     EXPECT_NEAR(shown_free(), free_at_start, 2 * tolerance());
   }
+
+  bool touches_managed_ = false;
 };
 
 // The second parameter is the simulated machine's traits. Without NVML nothing corrects the books.
@@ -37,9 +43,10 @@ class EachPath : public Cap, public testing::WithParamInterface<std::tuple<Path,
 
 TEST_P(EachPath, HoldsIsUsableAndComesBack) {
   const auto& [path, traits] = GetParam();
-  if (path.needs_simulator || !traits.empty()) {
+  if (path.needs_simulator) {
     NEEDS_SIMULATOR();
   }
+  touches_managed_ = &path == &path_named("managed");
   setenv("GPUSIM_TRAITS", traits.c_str(), 1);
   start();
   const Size free_at_start = shown_free();
@@ -66,18 +73,20 @@ class Mix : public Cap, public testing::WithParamInterface<unsigned> {
       const Path& path = paths()[random() % paths().size()];
       const Size size =
           (random() % 4 == 0 ? 1 + random() % kMiB : kMiB + random() % (Size{4} << (20 + random() % 7)));
+      const bool is_left_out =
+          (path.needs_simulator && !is_simulated()) || (&path == &path_named("managed") && !touches_managed_);
       std::shared_lock working(pause_);
       if (random() % 5 < 2 && !held.empty()) {
         std::swap(held[random() % held.size()], held.back());
         held.back()();
         held.pop_back();
-      } else if (Free free = path.needs_simulator && !is_simulated() ? nullptr : path.take(size)) {
+      } else if (Free free = is_left_out ? nullptr : path.take(size)) {
         held.push_back(std::move(free));
       }
       working.unlock();
       if (step % 4 != 0) continue;
       const std::unique_lock reading(pause_);
-      EXPECT_LE(on_card(), kLimit + tolerance()) << path.name;
+      EXPECT_LE(on_card(), most()) << path.name;
     }
     EXPECT_CU(cuStreamSynchronize(CU_STREAM_PER_THREAD));
   }
@@ -88,6 +97,7 @@ class Mix : public Cap, public testing::WithParamInterface<unsigned> {
 
 TEST_P(Mix, OfEveryPathAcrossThreads) {
   setenv("GPUSIM_TRAITS", GetParam() % 2 == 0 ? "" : "no-nvml", 1);
+  touches_managed_ = GetParam() < 4;
   start();
   const Size free_at_start = shown_free();
   std::array<std::vector<Free>, 4> held;
@@ -102,7 +112,7 @@ TEST_P(Mix, OfEveryPathAcrossThreads) {
   expect_everything_back(all, free_at_start);
 }
 
-INSTANTIATE_TEST_SUITE_P(Cap, Mix, testing::Range(0U, 6U));
+INSTANTIATE_TEST_SUITE_P(Cap, Mix, testing::Range(0U, 10U));
 
 TEST_F(Cap, SmallAllocationsArePackedAsTheCardPacksThem) {
   start();

@@ -11,11 +11,30 @@
 #include "policy/glibc.h"
 
 #define UNGUARDED(library, symbol) reinterpret_cast<decltype(&(symbol))>(unguarded(library, #symbol))
+#define JUDGE(symbol) reinterpret_cast<decltype(&(symbol))>(unguarded_in(judge(), #symbol))
 
 namespace {
 
-constexpr const char* kNvml = "libnvidia-ml.so.1";
 constexpr const char* kDriver = "libcuda.so.1";
+
+void* unguarded_in(void* library, const char* symbol) {
+  const auto glibc_dlsym =
+      reinterpret_cast<decltype(&dlsym)>(dlvsym(RTLD_NEXT, "dlsym", GPUGUARD_OLDEST_GLIBC));
+  return glibc_dlsym(library, symbol);
+}
+
+// In a namespace of its own, so that a test can hide NVML from gpuguard and still be judged by it.
+void* judge() {
+  static void* const nvml = dlmopen(LM_ID_NEWLM, "libnvidia-ml.so.1", RTLD_LAZY);
+  return nvml;
+}
+
+// The simulator's NVML, which does not start under this trait, takes the real one's name.
+void hide_real_nvml() {
+  const auto build = std::filesystem::read_symlink("/proc/self/exe").parent_path().parent_path();
+  ASSERT_NE(dlopen((build / "lib/gpuguard/simulator/libnvidia-ml.so.1").c_str(), RTLD_NOW), nullptr)
+      << dlerror();
+}
 
 Size used_by_nvml() {
   CUuuid uuid{};
@@ -26,26 +45,35 @@ Size used_by_nvml() {
   for (const std::size_t at : {20, 16, 12, 8}) text.insert(at, 1, '-');
   nvmlDevice_t device = nullptr;
   nvmlMemory_t memory{};
-  EXPECT_EQ(UNGUARDED(kNvml, nvmlInit_v2)(), NVML_SUCCESS);
-  if (UNGUARDED(kNvml, nvmlDeviceGetHandleByUUID)(("GPU-" + text).c_str(), &device) != NVML_SUCCESS) {
-    EXPECT_EQ(UNGUARDED(kNvml, nvmlDeviceGetHandleByUUID)(("MIG-" + text).c_str(), &device), NVML_SUCCESS);
+  EXPECT_EQ(JUDGE(nvmlInit_v2)(), NVML_SUCCESS);
+  if (JUDGE(nvmlDeviceGetHandleByUUID)(("GPU-" + text).c_str(), &device) != NVML_SUCCESS) {
+    EXPECT_EQ(JUDGE(nvmlDeviceGetHandleByUUID)(("MIG-" + text).c_str(), &device), NVML_SUCCESS);
   }
-  EXPECT_EQ(UNGUARDED(kNvml, nvmlDeviceGetMemoryInfo)(device, &memory), NVML_SUCCESS);
+  EXPECT_EQ(JUDGE(nvmlDeviceGetMemoryInfo)(device, &memory), NVML_SUCCESS);
   return memory.used;
 }
 
 }  // namespace
 
-bool is_simulated() { return dlopen("libgpusim.so", RTLD_LAZY | RTLD_NOLOAD) != nullptr; }
+bool is_simulated() { return unguarded(kDriver, "gpusim_used") != nullptr; }
 
 void* unguarded(const char* library, const char* symbol) {
-  const auto glibc_dlsym =
-      reinterpret_cast<decltype(&dlsym)>(dlvsym(RTLD_NEXT, "dlsym", GPUGUARD_OLDEST_GLIBC));
-  return glibc_dlsym(dlopen(library, RTLD_LAZY), symbol);
+  return unguarded_in(dlopen(library, RTLD_LAZY), symbol);
 }
 
 void inject_faults(const char* faults) {
   reinterpret_cast<void (*)(const char*)>(unguarded("libgpusim.so", "gpusim_fail"))(faults);
+}
+
+std::string ptx_that_calls_malloc() {
+  return ".version 6.4\n.target sm_50\n.address_size 64\n"
+         ".extern .func (.param .b64 block) malloc(.param .b64 size);\n"
+         ".visible .global .u64 kept;\n"
+         ".visible .entry touch() {\n"
+         "  .reg .b64 %rd<2>; .param .b64 size; .param .b64 block;\n"
+         "  st.param.b64 [size], 64; call.uni (block), malloc, (size);\n"
+         "  ld.param.b64 %rd1, [block]; st.global.u64 [kept], %rd1;\n"
+         "  ret;\n}\n";
 }
 
 std::string ptx_with(Size global_size, Size local_size) {
@@ -82,6 +110,9 @@ void Card::TearDown() {
 }
 
 void Card::start_without_context() {
+  const char* traits = std::getenv("GPUSIM_TRAITS");
+  if (!is_simulated() && traits != nullptr && std::string_view(traits).starts_with("no-nvml"))
+    hide_real_nvml();
   ASSERT_CU(cuInit(0));
   if (!is_simulated()) baseline_ = used_by_nvml();
 }

@@ -39,6 +39,9 @@ void inject_faults(const char* faults);
 // PTX with a global array, and a kernel "touch" that needs this much stack for each thread.
 std::string ptx_with(Size global_size, Size local_size);
 
+// Its kernel is "touch" too.
+std::string ptx_that_calls_malloc();
+
 class Card : public testing::Test {
  protected:
   void SetUp() override;
@@ -52,6 +55,11 @@ class Card : public testing::Test {
   [[nodiscard]] Size on_card(int card = 0) const;
   // How far a GPU may be from the limit. The simulator may not be off at all.
   [[nodiscard]] static Size tolerance() { return is_simulated() ? 0 : 32 * kMiB; }
+  // The same where managed memory is touched. A GPU then shows the rest of a batch of 128 MiB as used, though
+  // anyone can have it: see Facts.TheRestOfABatchOfPagesGoesToWhoeverNeedsIt.
+  [[nodiscard]] static Size tolerance_with_managed() {
+    return tolerance() + (is_simulated() ? 0 : 126 * kMiB);
+  }
 
   static Size shown_free();
   static Size shown_total();

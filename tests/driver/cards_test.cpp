@@ -59,6 +59,13 @@ TEST_F(Cards, CudaAndNvmlAgree) {
   EXPECT_EQ(nvml_memory(nvml_device(0)).free, shown_free());
 }
 
+TEST_F(Cards, AFractionIsTheSameBeforeAndAfterCudaStarts) {
+  setenv("GPUGUARD_LIMIT", "25%", 1);
+  const Size before = nvml_memory(nvml_device(0)).total;
+  start();
+  EXPECT_EQ(shown_total(), before);
+}
+
 TEST_F(Cards, OrdinalsAreTheProcesssOwnBeforeAndAfterCudaStarts) {
   NEEDS_SIMULATOR();
   use_cards("0=1G,GPU-a0b1=25%", "2,0");

@@ -104,6 +104,23 @@ TEST_F(Facts, ManagedMemoryIsCommittedAtFirstTouch) {
   EXPECT_GE(on_card(), kGiB);
 }
 
+TEST_F(Facts, TheRestOfABatchOfPagesGoesToWhoeverNeedsIt) {
+  const auto fill_card = [] {
+    std::vector<Free> held;
+    Size sum = 0;
+    for (const Size size : {kGiB, 2 * kMiB}) {
+      for (Free free; (free = path_named("plain").take(size)); sum += size) held.push_back(free);
+    }
+    for (const Free& free : held) free();
+    return sum;
+  };
+  const Size room = fill_card();
+  const Size free_before = shown_free();
+  path_named("managed").take(2 * kMiB);
+  EXPECT_NEAR(free_before - shown_free(), 128 * kMiB, tolerance());
+  EXPECT_NEAR(fill_card(), room, 8 * kMiB);
+}
+
 TEST_F(Facts, TheResolverGivesTheExportedFunctions) {
   const auto resolver =
       reinterpret_cast<PFN_cuGetProcAddress_v12000>(unguarded("libcuda.so.1", "cuGetProcAddress_v2"));

@@ -14,20 +14,31 @@ class Implicit : public Card, public testing::WithParamInterface<Machine> {
  protected:
   void SetUp() override {
     Card::SetUp();
-    if (*GetParam().traits != '\0') {
+    if (*GetParam().traits != '\0' && GetParam().traits != std::string_view("no-nvml")) {
       NEEDS_SIMULATOR();
     }
     setenv("GPUSIM_TRAITS", GetParam().traits, 1);
   }
 
-  void expect_books_agree() const {
-    EXPECT_NEAR(shown_free(), kLimit - std::min(kLimit, on_card()), tolerance());
+  void expect_books_agree(Size within = tolerance()) const {
+    EXPECT_NEAR(shown_free(), kLimit - std::min(kLimit, on_card()), within);
+  }
+
+  static void launch(const std::string& ptx) {
+    CUmodule module = nullptr;
+    CUfunction kernel = nullptr;
+    ASSERT_CU(cuModuleLoadData(&module, ptx.c_str()));
+    ASSERT_CU(cuModuleGetFunction(&kernel, module, "touch"));
+    shown_free();  // so that it is not the load that has the launch measured
+    ASSERT_CU(cuLaunchKernel(kernel, 1, 1, 1, 1, 1, 1, 0, nullptr, nullptr, nullptr));
+    std::this_thread::sleep_for(std::chrono::milliseconds(120));
   }
 };
 
 TEST_P(Implicit, EachContextCountsAndItsEndRefundsWhatTheDriverFrees) {
   setenv("GPUSIM_CONTEXT", "200M", 1);
   start();
+  const Size free_at_start = shown_free();
   EXPECT_GT(on_card(), 0U);
   expect_books_agree();
   CUcontext second = nullptr;
@@ -37,7 +48,8 @@ TEST_P(Implicit, EachContextCountsAndItsEndRefundsWhatTheDriverFrees) {
     ASSERT_NE(path_named(name).take(64 * kMiB), nullptr) << name;
   }
   ASSERT_CU(cuCtxDestroy(second));
-  expect_books_agree();
+  expect_books_agree(tolerance_with_managed());
+  EXPECT_NEAR(shown_free(), free_at_start - 128 * kMiB, tolerance());
 }
 
 TEST_P(Implicit, CodeAndLimitsLowerWhatRemains) {
@@ -46,7 +58,6 @@ TEST_P(Implicit, CodeAndLimitsLowerWhatRemains) {
   const Size before = on_card();
   ASSERT_CU(cuModuleLoadData(&module, ptx_with(200 * kMiB, 16).c_str()));
   expect_books_agree();
-  ASSERT_CU(cuCtxSetLimit(CU_LIMIT_MALLOC_HEAP_SIZE, 128 * kMiB));
   ASSERT_CU(cuCtxSetLimit(CU_LIMIT_STACK_SIZE, 2 * kKiB));
   EXPECT_GT(on_card(), before + 64 * kMiB);
   expect_books_agree();
@@ -55,16 +66,32 @@ TEST_P(Implicit, CodeAndLimitsLowerWhatRemains) {
   expect_books_agree();
 }
 
+TEST_P(Implicit, ALibraryCountsFromItsFirstUse) {
+  start();
+  const Size free_at_start = shown_free();
+  CUlibrary library = nullptr;
+  CUmodule module = nullptr;
+  ASSERT_CU(cuLibraryLoadData(&library, ptx_with(200 * kMiB, 16).c_str(), nullptr, nullptr, 0, nullptr,
+                              nullptr, 0));
+  expect_books_agree();
+  ASSERT_CU(cuLibraryGetModule(&module, library));
+  EXPECT_NEAR(shown_free(), free_at_start - 200 * kMiB, tolerance());
+}
+
 TEST_P(Implicit, LocalMemoryThatALaunchTakesIsNoticed) {
   start();
-  CUmodule module = nullptr;
-  CUfunction kernel = nullptr;
-  ASSERT_CU(cuModuleLoadData(&module, ptx_with(16, 4 * kKiB).c_str()));
-  ASSERT_CU(cuModuleGetFunction(&kernel, module, "touch"));
   const Size free_before = shown_free();
-  ASSERT_CU(cuLaunchKernel(kernel, 1, 1, 1, 1, 1, 1, 0, nullptr, nullptr, nullptr));
-  std::this_thread::sleep_for(std::chrono::milliseconds(120));
-  EXPECT_LT(shown_free(), free_before);
+  launch(ptx_with(16, 4 * kKiB));
+  EXPECT_LT(shown_free(), free_before - 128 * kMiB);
+  expect_books_agree();
+}
+
+TEST_P(Implicit, TheHeapThatALaunchTakesIsNoticed) {
+  start();
+  const Size free_before = shown_free();
+  ASSERT_CU(cuCtxSetLimit(CU_LIMIT_MALLOC_HEAP_SIZE, 256 * kMiB));
+  launch(ptx_that_calls_malloc());
+  EXPECT_LE(shown_free(), free_before - 256 * kMiB + tolerance());
   expect_books_agree();
 }
 

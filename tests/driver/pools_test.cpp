@@ -14,6 +14,22 @@ CUstream new_stream() {
   return stream;
 }
 
+// Keeps a stream busy until it dies.
+class Blockage {
+ public:
+  explicit Blockage(CUstream stream) {
+    EXPECT_CU(cuMemHostAlloc(reinterpret_cast<void**>(&flag_), 4, CU_MEMHOSTALLOC_DEVICEMAP));
+    *flag_ = 0;
+    EXPECT_CU(cuStreamWaitValue32(stream, reinterpret_cast<CUdeviceptr>(flag_), 1, CU_STREAM_WAIT_VALUE_GEQ));
+  }
+  Blockage(const Blockage&) = delete;
+  Blockage& operator=(const Blockage&) = delete;
+  ~Blockage() { __atomic_store_n(flag_, 1, __ATOMIC_RELEASE); }
+
+ private:
+  int* flag_ = nullptr;
+};
+
 TEST_F(Pools, TheIdleReserveCountsAndIsTrimmedBeforeARefusal) {
   start();
   const Size free_at_start = shown_free();
@@ -36,6 +52,7 @@ TEST_F(Pools, ALongLoopAtTheEdgeIsNeverRefused) {
 }
 
 TEST_F(Pools, ADestroyedPoolIsChargedUntilItsLastAllocationGoes) {
+  setenv("GPUSIM_TRAITS", "no-nvml", 1);
   start();
   const Size free_at_start = shown_free();
   CUmemoryPool pool = pool_on(CU_MEM_LOCATION_TYPE_DEVICE, 0);
@@ -44,8 +61,21 @@ TEST_F(Pools, ADestroyedPoolIsChargedUntilItsLastAllocationGoes) {
   ASSERT_CU(cuMemPoolDestroy(pool));
   EXPECT_EQ(path_named("plain").take(kGiB), nullptr);
   ASSERT_CU(cuMemFreeAsync(block, nullptr));
-  ASSERT_CU(cuCtxSynchronize());
-  EXPECT_NEAR(shown_free(), free_at_start, tolerance());
+  EXPECT_NE(path_named("plain").take(kGiB), nullptr);
+  EXPECT_LE(on_card(), kLimit + tolerance());
+  EXPECT_NEAR(shown_free(), free_at_start - kGiB, tolerance());
+}
+
+TEST_F(Pools, ADestroyedPoolIsChargedUntilItsQueuedFreesAreDone) {
+  setenv("GPUSIM_TRAITS", "no-nvml", 1);
+  start();
+  CUmemoryPool pool = pool_on(CU_MEM_LOCATION_TYPE_DEVICE, 0);
+  CUdeviceptr block = 0;
+  ASSERT_CU(cuMemAllocFromPoolAsync(&block, kGiB, pool, nullptr));
+  ASSERT_CU(cuMemFreeAsync(block, nullptr));
+  ASSERT_CU(cuMemPoolDestroy(pool));
+  EXPECT_NE(path_named("plain").take(kGiB), nullptr);
+  EXPECT_LE(on_card(), kLimit + tolerance());
 }
 
 TEST_F(Pools, OnTheHostCostNothing) {
@@ -56,16 +86,14 @@ TEST_F(Pools, OnTheHostCostNothing) {
 
 TEST_F(Pools, AStreamThatWaitsForTheHostDoesNotHangARefusal) {
   start();
-  void* flag = nullptr;
   CUstream stream = new_stream();
   CUdeviceptr block = 0;
-  ASSERT_CU(cuMemHostAlloc(&flag, 4, CU_MEMHOSTALLOC_DEVICEMAP));
-  *static_cast<int*>(flag) = 0;
   ASSERT_CU(cuMemAllocAsync(&block, kGiB, stream));
-  ASSERT_CU(cuStreamWaitValue32(stream, reinterpret_cast<CUdeviceptr>(flag), 1, CU_STREAM_WAIT_VALUE_GEQ));
-  ASSERT_CU(cuMemFreeAsync(block, stream));
-  EXPECT_EQ(path_named("plain").take(kGiB), nullptr);
-  __atomic_store_n(static_cast<int*>(flag), 1, __ATOMIC_RELEASE);
+  {
+    const Blockage blockage(stream);
+    ASSERT_CU(cuMemFreeAsync(block, stream));
+    EXPECT_EQ(path_named("plain").take(kGiB), nullptr);
+  }
   EXPECT_NE(path_named("plain").take(kGiB), nullptr);
 }
 
@@ -78,6 +106,32 @@ TEST_F(Pools, ADestroyedStreamIsNeverTouchedAgain) {
   ASSERT_CU(cuStreamDestroy(stream));
   EXPECT_REFUSED(cuMemAlloc(&block, kLimit));
   EXPECT_CU(cuMemAlloc(&block, kGiB));
+  EXPECT_LE(on_card(), kLimit + tolerance());
+}
+
+TEST_F(Pools, ABlockThatABusyStreamTakesToItsGraveStaysCharged) {
+  setenv("GPUSIM_TRAITS", "no-nvml", 1);
+  start();
+  CUstream stream = new_stream();
+  CUdeviceptr block = 0;
+  ASSERT_CU(cuMemAlloc(&block, kGiB));
+  {
+    const Blockage blockage(stream);
+    ASSERT_CU(cuMemFreeAsync(block, stream));
+    ASSERT_CU(cuStreamDestroy(stream));
+  }
+  ASSERT_CU(cuCtxSynchronize());
+  EXPECT_GT(on_card(), kGiB);
+  EXPECT_NEAR(shown_free(), kLimit - on_card(), tolerance());
+}
+
+TEST_F(Pools, AFreeOnTheDefaultStreamIsAwaitedInItsOwnContext) {
+  setenv("GPUSIM_TRAITS", "no-nvml", 1);
+  start();
+  path_named("plain_freed_async").take(768 * kMiB)();
+  ASSERT_CU(cuCtxCreate(&context_, nullptr, 0, 0));
+  EXPECT_NE(path_named("plain").take(768 * kMiB), nullptr);
+  EXPECT_LE(on_card(), kLimit + tolerance());
 }
 
 CUgraphExec captured(CUstream stream, auto body) {

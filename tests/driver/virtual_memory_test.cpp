@@ -38,6 +38,29 @@ TEST_F(VirtualMemory, OneUnmapEndsManyMappingsAsInGgml) {
   EXPECT_EQ(pieces_charged(), 0U);
 }
 
+TEST_F(VirtualMemory, OneUnmapReachesAcrossAGap) {
+  for (const Size piece : {0, 2, 4}) {
+    const auto handle = create();
+    ASSERT_CU(cuMemMap(range_ + piece * kPiece, kPiece, 0, handle, 0));
+    ASSERT_CU(cuMemRelease(handle));
+  }
+  ASSERT_CU(cuMemUnmap(range_, 4 * kPiece));
+  EXPECT_EQ(pieces_charged(), 1U);
+  EXPECT_NEAR(shown_free(), kLimit - on_card(), tolerance());
+}
+
+TEST_F(VirtualMemory, AReleasedHandleCanBeRetainedFromInsideItsMapping) {
+  auto handle = create();
+  ASSERT_CU(cuMemMap(range_, kPiece, 0, handle, 0));
+  ASSERT_CU(cuMemRelease(handle));
+  ASSERT_CU(
+      cuMemRetainAllocationHandle(&handle, reinterpret_cast<void*>(range_ + 64)));  // NOLINT(*int-to-ptr)
+  ASSERT_CU(cuMemUnmap(range_, kPiece));
+  EXPECT_EQ(pieces_charged(), 1U);
+  ASSERT_CU(cuMemRelease(handle));
+  EXPECT_EQ(pieces_charged(), 0U);
+}
+
 TEST_F(VirtualMemory, SleepAndWakeAtOneAddressAsInVllm) {
   for (int night = 0; night < 20; ++night) {
     const auto handle = create();

@@ -146,6 +146,6 @@ def test_a_setuid_program_ignores_the_environment_and_writes_no_file(site):
         )
     files = {"GPUGUARD_LOG_FILE": "/dev/shm/log", "GPUGUARD_TRACE": "/dev/shm/trace"}
     assert site.fill(GPUGUARD_LIMIT="1G", **files) == [2048, 1664]
-    assert [path.name for path in (site.folder / "shm").iterdir()] == [f"gpusim-{COLLEAGUE}"]
+    assert [path.name for path in (site.folder / "shm").iterdir()] == [f"gpusim-cards-{COLLEAGUE}"]
     refused = site.run(PERSON, site.folder / "bin/gpuguard", "run", "--", program)
     assert (refused.returncode, "setuid" in refused.stderr) == (125, True)

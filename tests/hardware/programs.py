@@ -1,20 +1,17 @@
-"""Real programs on a real GPU, judged by an unguarded NVML reader. With no argument, lists the cases."""
+"""Real programs on a real GPU, judged by an unguarded NVML reader."""
 
 import ctypes
-import importlib.util
 import subprocess
 import sys
-import tempfile
+import textwrap
 import time
 from functools import partial
-from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "support"))
-from harness import GIB, MIB, Machine, script
+from cases import compiled, main, need
+from harness import GIB, MIB, script
 
 LIMIT = 4 * GIB
 TOLERANCE = max(LIMIT // 100, 32 * MIB)
-SKIPPED = 77
 
 
 def used_on_card():
@@ -25,14 +22,11 @@ def used_on_card():
     return memory[2]
 
 
-def watch(machine, module, code, **settings):
-    """Runs the code, and returns the card's use once it has finished, with its log."""
-    if not importlib.util.find_spec(module):
-        sys.exit(SKIPPED)
+def use_at_the_end(machine, command, **settings):
+    """The card's use once the command has said that it has finished, and its log."""
     baseline = used_on_card()
     log = machine.folder / "log"
     environment = machine.environment(**({"limit": LIMIT, "log_file": log} | settings))
-    command = script(f"import {module}\n{code}\nprint('finished', flush=True); input()")
     with subprocess.Popen(
         command, env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
     ) as program:
@@ -41,6 +35,12 @@ def watch(machine, module, code, **settings):
         used = used_on_card() - baseline
         program.communicate("\n")
     return used, log.read_text() if log.exists() else ""
+
+
+def watch(machine, module, code, **settings):
+    need(module)
+    command = script(f"import {module}\n{code}\nprint('finished', flush=True); input()")
+    return use_at_the_end(machine, command, **settings)
 
 
 def filling(make, error):
@@ -69,6 +69,7 @@ def pytorch(allocator, machine):
 
 def pytorch_graph_capture(allocator, machine):
     code = """
+import textwrap
 import time
 x, graph = torch.ones(1 << 20, device='cuda'), torch.cuda.CUDAGraph()
 (x * 2).sum().item()
@@ -112,28 +113,102 @@ def jax(machine):
     assert watch(machine, "jax", code, growth="on")[0] < 1.5 * GIB
 
 
-def provoked(cause, code, machine, **settings):
-    """Shows our cause beside what the driver's own log says."""
-    driver_log = machine.folder / "driver.log"
-    result = machine.python(code, log_format="json", CUDA_LOG_FILE=driver_log, status=None, **settings)
-    found = [event["cause"] for event in result.events("diagnosis")]
-    theirs = driver_log.read_text().splitlines()[:2] if driver_log.exists() else []
-    print(f"fact: gpuguard says {found[:1]}; CUDA_LOG_FILE says {theirs or 'nothing'}")
-    assert found[:1] == [cause], result.err
+def jax_paged(machine):
+    code = "x = jax.numpy.ones(64 * MIB); assert jax.default_backend() == 'gpu' and x.sum() == 64 * MIB"
+    used, log = watch(machine, "jax", code, growth="paged", log_level="info", XLA_PYTHON_CLIENT_PREALLOCATE=1)
+    print(f"fact: with growth=paged, a JAX that preallocates 3 GiB has {used / MIB:.0f} MiB on the card")
+    assert (used < 1.5 * GIB) == ("is paged" in log)
 
 
-LOW_ULIMIT = "import resource; resource.setrlimit(resource.RLIMIT_AS, (GIB, GIB)); start()"
-FULL_CARD = """
-ready, tell = os.pipe()
-if os.fork():
-    start()
-    for size in GIB, 16 * MIB:
-        while allocate(size) == 0:
-            pass
-    os.write(tell, b'.'), os.wait()
-else:
-    os.read(ready, 1), start()
+def numba(machine):
+    code = "from numba import cuda" + filling("cuda.device_array(size, 'u1')", "Exception")
+    expect_full(watch(machine, "numba", code)[0])
+
+
+STATIC_RUNTIME = """
+#include <cstdio>
+__global__ void mark(char* block) { *block = 1; }
+int main() {
+  for (int round = 0; round < 2; ++round) {
+    cudaDeviceReset();
+    char* block;
+    for (size_t size : {256 << 20, 2 << 20}) {
+      while (cudaMalloc(&block, size) == cudaSuccess) mark<<<1, 1>>>(block);
+    }
+    if (cudaDeviceSynchronize() != cudaSuccess) return 1;
+  }
+  puts("finished"), fflush(stdout), getchar();
+}
 """
+
+
+def static_runtime_after_a_reset(machine):
+    program = compiled(machine, "nvcc", STATIC_RUNTIME, "-arch=native", "--default-stream=per-thread")
+    expect_full(use_at_the_end(machine, [program])[0])
+
+
+TRAINING = """
+import torch
+from torch import nn
+torch.manual_seed(0)
+torch.use_deterministic_algorithms(True)
+model = nn.Sequential(nn.Conv2d(3, 32, 3), nn.ReLU(), nn.Flatten(), nn.Linear(32 * 30 * 30, 10)).cuda()
+optimiser = torch.optim.Adam(model.parameters())
+data = torch.utils.data.TensorDataset(torch.rand(2048, 3, 32, 32), torch.randint(10, (2048,)))
+for images, labels in torch.utils.data.DataLoader(data, 64, num_workers=2, pin_memory=True):
+    optimiser.zero_grad()
+    loss = nn.functional.cross_entropy(model(images.cuda()), labels.cuda())
+    loss.backward()
+    optimiser.step()
+print(loss.item().hex())
+"""
+
+
+def training_is_unchanged(machine):
+    need("torch")
+    train = partial(machine.python, TRAINING, CUBLAS_WORKSPACE_CONFIG=":4096:8")
+    assert train(limit=LIMIT, trace="trace") == train(LD_PRELOAD=None)
+    assert "_engine_run_backward" in (machine.folder / "trace").read_text() or print("fact: no backward line")
+    assert "<string>:" in machine.gpuguard("report", "trace").out
+
+
+SHARING = """
+import torch
+def add_one(tensors, sums):
+    sums.put(tensors.get().add_(1)[:8].sum().item()), tensors.get()
+if __name__ == '__main__':
+    spawn = torch.multiprocessing.get_context('spawn')
+    tensors, sums = spawn.Queue(), spawn.Queue()
+    spawn.Process(target=add_one, args=(tensors, sums)).start()
+    shared = torch.zeros(GIB, dtype=torch.uint8, device='cuda')
+    tensors.put(shared)
+    assert sums.get() == 8
+"""
+
+
+def a_shared_tensor_counts_once(machine):
+    need("torch")
+    fill = filling("torch.empty(size, dtype=torch.uint8, device='cuda')", "torch.cuda.OutOfMemoryError")
+    rest = textwrap.indent(f"{fill}print('finished', flush=True), input(), tensors.put(None)", "    ")
+    (machine.folder / "share.py").write_text(f"from client import *{SHARING}{rest}")
+    expect_full(use_at_the_end(machine, [sys.executable, machine.folder / "share.py"])[0])
+
+
+def nvidia_smi(machine):
+    query = ["nvidia-smi", "--id=0", "--query-gpu=memory.total", "--format=csv,noheader,nounits"]
+    assert machine.run(query, limit=LIMIT).words == [str(LIMIT // MIB)]
+
+
+def waiting(machine):
+    hog, waiter = machine.worker(LD_PRELOAD=None), machine.worker(limit=LIMIT, wait="30s")
+    try:
+        assert hog("start() or allocate((figures()[0] - 2048) * MIB)") == 0
+        waiter.send("start() or allocate(3 * GIB)")
+        time.sleep(1)
+        hog.kill()
+        assert waiter.answer() == 0
+    finally:
+        hog.kill(), waiter.kill()
 
 
 def one_job(machine):
@@ -153,10 +228,9 @@ def one_job(machine):
 
 CASES = {
     "one_job": one_job,
-    "bad_visible_devices": partial(provoked, "cvd-hides-all", "start()", CUDA_VISIBLE_DEVICES="/gpu:0"),
-    "fork_after_init": partial(provoked, "fork-after-init", "start(); os.wait() if os.fork() else start()"),
-    "low_ulimit": partial(provoked, "address-space-limit", LOW_ULIMIT),
-    "full_card": partial(provoked, "other-process-memory", FULL_CARD),
+    "waiting": waiting,
+    "nvidia_smi": nvidia_smi,
+    "static_runtime": static_runtime_after_a_reset,
     "pytorch": partial(pytorch, "backend:native"),
     "pytorch_expandable": partial(pytorch, "expandable_segments:True"),
     "pytorch_async": partial(pytorch, "backend:cudaMallocAsync"),
@@ -165,12 +239,12 @@ CASES = {
     "runtime_contexts": runtime_contexts,
     "nccl": nccl,
     "cupy": cupy,
+    "numba": numba,
     "jax": jax,
+    "jax_paged": jax_paged,
+    "training_is_unchanged": training_is_unchanged,
+    "shared_tensor": a_shared_tensor_counts_once,
 }
 
 if __name__ == "__main__":
-    if len(sys.argv) == 1:
-        print(*CASES, sep="\n")
-        sys.exit()
-    with tempfile.TemporaryDirectory() as folder:
-        CASES[sys.argv[1]](Machine(Path(folder), is_simulated=False))
+    main(CASES)

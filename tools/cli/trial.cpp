@@ -65,9 +65,11 @@ void try_everything() {
     if (result == CUDA_SUCCESS) detail = "on GPU 0";
     return result != CUDA_SUCCESS ? result : FIND(driver, cuCtxSetCurrent)(context);
   });
-  step("memory", [&](std::string&) {
+  step("memory", [&](std::string& detail) {
     CUdeviceptr block = 0;
-    return FIND(driver, cuMemAlloc_v2)(&block, std::size_t{1} << 20);
+    const CUresult result = FIND(driver, cuMemAlloc_v2)(&block, std::size_t{1} << 20);
+    if (result == CUDA_SUCCESS) detail = "1 MiB allocated";
+    return result;
   });
   try_cudnn();
 }

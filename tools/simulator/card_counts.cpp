@@ -21,6 +21,7 @@ struct Process {
   int pid;  // 0 for a free slot
   PerCard listed;
   PerCard unlisted;
+  PerCard paged;  // a part of that
 };
 
 struct Shared {
@@ -28,6 +29,7 @@ struct Shared {
   bool is_ready;
   int slots_in_use;
   PerCard used;
+  PerCard paged;
   PerCard peak;
   std::array<Process, kMostProcesses> processes;
 };
@@ -45,7 +47,7 @@ class Counts {
  public:
   Counts() {
     const std::string path =
-        setting("GPUSIM_STATE", ("/dev/shm/gpusim-" + std::to_string(geteuid())).c_str());
+        setting("GPUSIM_STATE", ("/dev/shm/gpusim-cards-" + std::to_string(geteuid())).c_str());
     file_ = open(path.c_str(), O_RDWR | O_CREAT | O_CLOEXEC | O_NOFOLLOW, 0600);
     struct stat status {};
     const bool is_usable =
@@ -72,21 +74,26 @@ class Counts {
 
   // Frees what dead processes held, and adds up the rest afresh.
   void sweep() {
-    shared_->used = {};
+    shared_->used = shared_->paged = {};
     for (int slot = 0; slot < shared_->slots_in_use; ++slot) {
       Process& process = shared_->processes[slot];
       struct flock probe = slot_lock(slot);
       if (process.pid == 0) continue;
       if (slot != own_slot && fcntl(file_, F_GETLK, &probe) == 0 && probe.l_type == F_UNLCK) process = {};
-      for (int card = 0; card < kMostCards; ++card)
+      for (int card = 0; card < kMostCards; ++card) {
         shared_->used[card] += process.listed[card] + process.unlisted[card];
+        shared_->paged[card] += process.paged[card];
+      }
     }
   }
 
-  Size& own_count(int card, Use use) {
+  // `change` wraps for a return.
+  void count(int card, Use use, Size change) {
     if (own_slot < 0) join();
     Process& own = shared_->processes[own_slot];
-    return use == Use::listed ? own.listed[card] : own.unlisted[card];
+    (use == Use::listed ? own.listed : own.unlisted)[card] += change;
+    if (use == Use::paged) own.paged[card] += change;
+    shared_->used[card] += change;
   }
 
  private:
@@ -105,7 +112,7 @@ class Counts {
       struct flock lock = slot_lock(slot);
       if (shared_->processes[slot].pid != 0 || fcntl(file_, F_SETLK, &lock) != 0) continue;
       shared_->slots_in_use = std::max(shared_->slots_in_use, slot + 1);
-      shared_->processes[slot] = {getpid(), {}, {}};
+      shared_->processes[slot] = {getpid(), {}, {}, {}};
       own_slot = slot;
       return;
     }
@@ -139,21 +146,26 @@ class Locked {
 bool take_from_card(int card, Size size, Use use) {
   const Locked locked;
   Counts& counts = locked.counts;
-  Size& own = counts.own_count(card, use);
   const Size total = machine().cards[card];
   if (size > total) return false;
   if (counts->used[card] + size > std::min(total, counts->peak[card])) counts.sweep();
   if (counts->used[card] + size > total) return false;
-  own += size;
-  counts->used[card] += size;
+  counts.count(card, use, size);
   counts->peak[card] = std::max(counts->peak[card], counts->used[card]);
   return true;
 }
 
 void return_to_card(int card, Size size, Use use) {
   const Locked locked;
-  locked.counts.own_count(card, use) -= size;
-  locked.counts->used[card] -= size;
+  locked.counts.count(card, use, -size);
+}
+
+Size shown_as_used(int card) {
+  constexpr Size kBatch = 128 * kMiB;
+  const Locked locked;
+  locked.counts.sweep();
+  const Size paged = locked.counts->paged[card];
+  return std::min(locked.counts->used[card] + round_up(paged, kBatch) - paged, machine().cards[card]);
 }
 
 std::vector<Holder> holders_of(int card) {

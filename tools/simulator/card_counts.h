@@ -7,11 +7,15 @@
 
 namespace gpusim {
 
-// NVML's figure for a process leaves out managed and pinned memory.
-enum class Use { listed, unlisted };
+// NVML's figure for a process leaves out pinned memory, and managed memory whether it is paged or not.
+enum class Use { listed, unlisted, paged };
 
 [[nodiscard]] bool take_from_card(int card, Size size, Use use = Use::listed);
 void return_to_card(int card, Size size, Use use = Use::listed);
+
+// What CUDA and NVML show as used. Pages are taken in batches, and the rest of a batch looks used until
+// someone needs it.
+Size shown_as_used(int card);
 
 struct Holder {
   int pid;

@@ -76,7 +76,7 @@ nvmlReturn_t read_memory(const char* symbol, nvmlDevice_t device, auto* memory) 
       if (memory->version != nvmlMemory_v2) return NVML_ERROR_ARGUMENT_VERSION_MISMATCH;
       memory->reserved = kDriverReserve;
     }
-    const Size used = gpusim_used(device->card);
+    const Size used = shown_as_used(device->card);
     memory->total = machine().cards[device->card] + kDriverReserve;
     memory->free = machine().cards[device->card] - used;
     memory->used = used + (kHasReserved ? 0 : kDriverReserve);

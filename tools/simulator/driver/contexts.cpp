@@ -17,10 +17,9 @@ struct ContextStack {
 };
 [[gnu::tls_model("initial-exec")]] constinit thread_local ContextStack stack{};
 
-Size cost_of(CUlimit limit, Size value) {
+Size cost_of(CUcontext context, CUlimit limit, Size value) {
   if (limit == CU_LIMIT_STACK_SIZE) return value * kMultiprocessors * kThreadsPerMultiprocessor;
-  return limit == CU_LIMIT_MALLOC_HEAP_SIZE || limit == CU_LIMIT_PRINTF_FIFO_SIZE ? round_up(value, kBlock)
-                                                                                  : 0;
+  return limit == CU_LIMIT_MALLOC_HEAP_SIZE && context->has_heap ? round_up(value, kBlock) : 0;
 }
 
 // Real creation is slow, and other processes go on meanwhile.
@@ -50,7 +49,7 @@ void destroy(CUcontext context) {
     std::erase_if(*streams, [&](CUstream stream) { return stream->context == context; });
   }
   resize_implicit(context, context->implicit, 0);
-  context->is_live = false;
+  context->is_live = context->has_heap = false;
 }
 
 CUresult create(const char* symbol, CUcontext* created, CUdevice device) {
@@ -101,8 +100,14 @@ void resize_implicit(CUcontext context, Size from, Size to) {
 }
 
 void set_limit(CUcontext context, CUlimit limit, Size value) {
-  resize_implicit(context, cost_of(limit, context->limits[limit]), cost_of(limit, value));
+  resize_implicit(context, cost_of(context, limit, context->limits[limit]), cost_of(context, limit, value));
   context->limits[limit] = value;
+}
+
+void make_heap(CUcontext context) {
+  if (!context->has_heap)
+    resize_implicit(context, 0, round_up(context->limits[CU_LIMIT_MALLOC_HEAP_SIZE], kBlock));
+  context->has_heap = true;
 }
 
 }  // namespace gpusim

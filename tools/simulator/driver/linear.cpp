@@ -42,7 +42,7 @@ void touch(Address address, Size size) {
        page += kBlock) {
     // On a full card, some other page is evicted instead.
     if (!state().touched_pages.contains(page) &&
-        take_from_card(card_of(current_context()), kBlock, Use::unlisted)) {
+        take_from_card(card_of(current_context()), kBlock, Use::paged)) {
       state().touched_pages.insert(page);
     }
   }
@@ -83,7 +83,7 @@ CUresult read_figures(const char* symbol, auto* free, auto* total) {
     constexpr Size kMost = std::numeric_limits<std::remove_pointer_t<decltype(free)>>::max();
     const int card = card_of(current_context());
     unsafe_call();
-    if (free != nullptr) store(free, std::min(machine().cards[card] - gpusim_used(card), kMost));
+    if (free != nullptr) store(free, std::min(machine().cards[card] - shown_as_used(card), kMost));
     if (total != nullptr) store(total, std::min(machine().cards[card], kMost));
   });
 }
@@ -121,7 +121,7 @@ void free_allocation(Address address) {
   auto& touched = state().touched_pages;
   const auto first = touched.lower_bound(empty.start);
   const auto last = touched.lower_bound(empty.start + empty.size);
-  give(card_of(context), static_cast<Size>(std::distance(first, last)) * kBlock, Use::unlisted);
+  give(card_of(context), static_cast<Size>(std::distance(first, last)) * kBlock, Use::paged);
   touched.erase(first, last);
 }
 

@@ -7,25 +7,37 @@ struct CUmod_st {
   CUcontext context;
   gpusim::Size global_size;
   gpusim::Size local_size;
+  bool calls_malloc;
+  bool is_on_card = false;
 };
 
 namespace gpusim {
 namespace {
 
-Size array_size(const void* image, const char* space) {
+const char* find_in(const void* image, const char* words) {
   const auto* text = static_cast<const char*>(image);
-  const char* declaration = std::strncmp(text, ".version", 8) == 0 ? std::strstr(text, space) : nullptr;
+  return std::strncmp(text, ".version", 8) == 0 ? std::strstr(text, words) : nullptr;
+}
+
+Size array_size(const void* image, const char* space) {
+  const char* declaration = find_in(image, space);
   const char* bracket = declaration != nullptr ? std::strchr(declaration, '[') : nullptr;
   return bracket != nullptr ? std::strtoull(bracket + 1, nullptr, 10) : 0;
 }
 
+void put_on_card(CUmod_st& module) {
+  if (!module.is_on_card) resize_implicit(module.context, 0, module.global_size);
+  module.is_on_card = true;
+}
+
+// A library takes no memory until it is first used.
 template <class Handle>
 CUresult load(const char* symbol, Handle* handle, const void* image) {
   return call(symbol, [&] {
     require(handle != nullptr && image != nullptr);
-    const CUmod_st module{current_context(), round_up(array_size(image, ".global .align"), kBlock),
-                          array_size(image, ".local .align")};
-    resize_implicit(module.context, 0, module.global_size);
+    CUmod_st module{current_context(), round_up(array_size(image, ".global .align"), kBlock),
+                    array_size(image, ".local .align"), find_in(image, "malloc") != nullptr};
+    if (std::is_same_v<Handle, CUmodule>) put_on_card(module);
     *handle = reinterpret_cast<Handle>(new CUmod_st(module));
   });
 }
@@ -33,7 +45,8 @@ CUresult load(const char* symbol, Handle* handle, const void* image) {
 CUresult unload(const char* symbol, CUmodule module) {
   return call(symbol, [&] {
     require(module != nullptr);
-    if (module->context->is_live) resize_implicit(module->context, module->global_size, 0);
+    if (module->context->is_live && module->is_on_card)
+      resize_implicit(module->context, module->global_size, 0);
     delete module;
   });
 }
@@ -60,17 +73,27 @@ CUresult cuLibraryLoadData(CUlibrary* library, const void* image, CUjit_option* 
 CUresult cuModuleUnload(CUmodule module) { return unload(__func__, module); }
 CUresult cuLibraryUnload(CUlibrary library) { return unload(__func__, reinterpret_cast<CUmodule>(library)); }
 
+CUresult cuLibraryGetModule(CUmodule* module, CUlibrary library) {
+  return call(__func__, [&] {
+    require(library != nullptr);
+    store(module, reinterpret_cast<CUmodule>(library));
+    put_on_card(**module);
+  });
+}
+
 CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char* /*name*/) {
   return call(__func__, [&] { store(function, reinterpret_cast<CUfunction>(module)); });
 }
 
-// A kernel that needs a larger stack enlarges it for good.
+// A kernel that needs a heap, or a larger stack, takes it for good.
 CUresult cuLaunchKernel(CUfunction function, unsigned /*grid_x*/, unsigned /*grid_y*/, unsigned /*grid_z*/,
                         unsigned /*block_x*/, unsigned /*block_y*/, unsigned /*block_z*/, unsigned /*shared*/,
                         CUstream /*stream*/, void** /*parameters*/, void** /*extra*/) {
   return call(__func__, [&] {
     require(function != nullptr, CUDA_ERROR_INVALID_HANDLE);
-    const Size needed = reinterpret_cast<CUmodule>(function)->local_size;
+    const CUmod_st& module = *reinterpret_cast<CUmodule>(function);
+    const Size needed = module.local_size;
+    if (module.calls_malloc) make_heap(current_context());
     if (needed > current_context()->limits[CU_LIMIT_STACK_SIZE])
       set_limit(current_context(), CU_LIMIT_STACK_SIZE, needed);
   });

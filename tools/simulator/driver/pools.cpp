@@ -91,8 +91,7 @@ bool free_pooled(Address address, CUstream unobserved_in) {
   share_steps(*pool, {address, size}, -1);
   pool->addresses.give({address, size});
   pool->used -= size;
-  if (unobserved_in != nullptr && !pool->is_destroyed)
-    pool->unobserved_frees[unobserved_in] += steps_before - steps_in_use(*pool);
+  if (unobserved_in != nullptr) pool->unobserved_frees[unobserved_in] += steps_before - steps_in_use(*pool);
   if (pool->is_destroyed && pool->used == 0) trim(*pool, 0);
   return true;
 }
@@ -100,7 +99,7 @@ bool free_pooled(Address address, CUstream unobserved_in) {
 void observe_pools(CUstream stream) {
   for (CUmemPoolHandle_st& pool : state().pools) {
     pool.unobserved_frees.erase(stream);
-    if (!pool.is_destroyed) trim(pool, pool.release_threshold);
+    if (!pool.is_destroyed || pool.used == 0) trim(pool, pool.is_destroyed ? 0 : pool.release_threshold);
   }
 }
 
@@ -126,7 +125,6 @@ CUresult cuMemPoolDestroy(CUmemoryPool handle) {
       if (device.current_pool == handle) device.current_pool = nullptr;
     }
     pool.is_destroyed = true;
-    pool.unobserved_frees.clear();
     if (pool.used == 0) trim(pool, 0);
   });
 }

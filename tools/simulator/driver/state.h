@@ -61,6 +61,7 @@ struct CUctx_st {
   bool is_live = false;
   int references = 0;
   gpusim::Size implicit = 0;
+  bool has_heap = false;  // for malloc in kernels
   std::map<CUlimit, gpusim::Size> limits{};
   std::map<gpusim::Kind, gpusim::Heap> heaps{};
 };
@@ -171,6 +172,7 @@ CUcontext current_context();
 inline int card_of(CUcontext context) { return device_at(context->device).card; }
 void resize_implicit(CUcontext context, Size from, Size to);
 void set_limit(CUcontext context, CUlimit limit, Size value);
+void make_heap(CUcontext context);
 
 // linear.cpp
 Address allocate(Kind kind, Size size);

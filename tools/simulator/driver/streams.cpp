@@ -116,6 +116,7 @@ CUresult cuStreamDestroy_v2(CUstream stream) {
   return call(__func__, [&] {
     require(state().streams.erase(stream) != 0, CUDA_ERROR_INVALID_HANDLE);
     state().capturing.erase(stream);
+    stream->queued_frees.clear();  // As on a card, these blocks then last as long as their context.
     observe(stream);
     delete stream;
   });
