@@ -10,6 +10,7 @@
 #include <cstring>
 #include <system_error>
 
+#include "policy/readable.h"
 #include "policy/uncancellable.h"
 
 namespace gpuguard::ledger {
@@ -73,8 +74,12 @@ void Share::check() {
 
 bool Share::is_intact() const {
   struct stat status {};
-  if (stat(path_.c_str(), &status) != 0 || status.st_ino != inode_ || status.st_size != sizeof(Layout))
-    return false;
+  return stat(path_.c_str(), &status) == 0 && status.st_ino == inode_ && status.st_size == sizeof(Layout) &&
+         is_mapping_intact();
+}
+
+bool Share::is_mapping_intact() const {
+  if (!is_readable(&ledger_->members.back())) return false;
   const Holding published = atomically(ledger_->holdings[slot_]).load();
   return atomically(ledger_->magic) == kMagic && slot_ < slots_in_use() &&
          std::memcmp(&published, &own_, sizeof own_) == 0;

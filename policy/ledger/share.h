@@ -79,14 +79,17 @@ class Share {
     return std::atomic_ref<Value>(value);
   }
 
-  // Looks at the file once in each tick of the clock: it may have been deleted, or cut short under our
-  // mapping.
+  // Once in each tick of the clock, makes sure that the file has not been cut short under our mapping.
+  // Its deletion does no harm to the mapping, and takes a slower call to see, so that is left to `check`.
   bool is_attached() {
-    if (fine_tick() != checked_tick_) [[unlikely]]
-      check();
+    if (const std::uint64_t tick = fine_tick(); tick != checked_tick_) [[unlikely]] {
+      checked_tick_ = tick;
+      if (ledger_ == nullptr || !is_mapping_intact()) check();
+    }
     return ledger_ != nullptr;
   }
 
+  [[nodiscard]] bool is_mapping_intact() const;
   [[nodiscard]] bool is_intact() const;
   void attach();
   bool try_attach(const File& folder, bool is_last_try);

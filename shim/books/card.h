@@ -92,7 +92,8 @@ struct Card {
   std::array<Blocks, kKindNames.size()> blocks;
   // Also stands for green contexts, and for any other that was not seen being created.
   Context primary{{this}};
-  Bytes estimated = 0;  // The sum over its contexts
+  std::atomic<int> primary_retains = 0;  // Those that were seen, so the driver has at least as many.
+  Bytes estimated = 0;                   // The sum over its contexts
   std::list<Pool> pools;
   std::atomic<bool> has_pools = false;
   std::atomic<Pool*> graph_pool = nullptr;

@@ -80,7 +80,9 @@ Incident completed(Incident incident) {
     incident.setting_error = fmt::format("{}", fmt::join(session().settings.errors, "; "));
   {
     const std::lock_guard lock(known.mutex);
-    incident.recent_calls.assign(known.recent_calls.begin(), known.recent_calls.end());
+    incident.recent_calls.clear();
+    for (const auto& [call, code] : known.recent_calls)
+      incident.recent_calls.push_back(fmt::format("{}={}", call, code));
     if (incident.stage == Stage::none || incident.call.starts_with("cudnn")) {
       incident.cudnn = known.cudnn;
       incident.cudnn_path = known.cudnn_path;

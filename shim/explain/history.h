@@ -43,8 +43,8 @@ struct History {
 
   // Guards the rest. Never held across a call to the loader.
   std::mutex mutex;
-  std::deque<std::string> recent_calls;
-  std::map<std::string, LoadRequest> requests;  // by the name before ".so"
+  std::deque<std::pair<const char*, int>> recent_calls;  // name and code
+  std::map<std::string, LoadRequest> requests;           // by the name before ".so"
   std::string loader_error;
   std::optional<diagnosis::Version> cudnn;
   std::string cudnn_path;

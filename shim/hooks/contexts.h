@@ -21,8 +21,7 @@ CUresult create_context(auto real, CUcontext* created, auto... rest) {
   return result;
 }
 
-CUresult with_primary(CUdevice device, const CUcontext* primary, auto call) {
-  Card* card = card_at(device);
+CUresult with_primary(Card* card, const CUcontext* primary, auto call) {
   if (card == nullptr || is_primary_charged(*card)) return call();
   if (!wait_for_room(*card) || !has_room_for_context(*card)) return CUDA_ERROR_OUT_OF_MEMORY;
   ContextBirth birth(*card);
@@ -32,12 +31,15 @@ CUresult with_primary(CUdevice device, const CUcontext* primary, auto call) {
 }
 
 CUresult retain_primary(auto real, CUcontext* primary, CUdevice device) {
-  return with_primary(device, primary, [&] { return real(primary, device); });
+  Card* card = card_at(device);
+  const CUresult result = with_primary(card, primary, [&] { return real(primary, device); });
+  if (result == CUDA_SUCCESS && card != nullptr) ++card->primary_retains;
+  return result;
 }
 
 CUresult create_green(auto real, CUgreenCtx* green, CUdevResourceDesc resources, CUdevice device,
                       unsigned flags) {
-  return with_primary(device, nullptr, [&] { return real(green, resources, device, flags); });
+  return with_primary(card_at(device), nullptr, [&] { return real(green, resources, device, flags); });
 }
 
 CUresult destroy_context(auto real, CUcontext handle) {
@@ -59,10 +61,19 @@ CUresult detach_context(auto real, CUcontext handle) {
   return result;
 }
 
-CUresult release_primary(auto real, auto device_or_green_context) {
+CUresult let_go_of_primary(auto real, auto device_or_green_context) {
   ContextDeath death;
   const CUresult result = real(device_or_green_context);
   if (result == CUDA_SUCCESS) death.finish();
+  return result;
+}
+
+CUresult release_primary(auto real, CUdevice device) {
+  Card* card = card_at(device);
+  if (card == nullptr || card->primary_retains-- <= 1) return let_go_of_primary(real, device);
+  const CUresult result = real(device);
+  // Another thread's release has overtaken this one, which may therefore have been the last.
+  if (card->primary_retains <= 0) ContextDeath().finish();
   return result;
 }
 

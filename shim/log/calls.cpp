@@ -108,12 +108,12 @@ diagnosis::Incident root_of(diagnosis::Incident incident) {
 
 void remember(const Call& call) {
   constexpr std::size_t kRemembered = 6;
-  std::string entry = fmt::format("{}={}", call.hook.base, call.code);
+  const std::pair entry(call.hook.base, call.code);
   const std::lock_guard lock(history().mutex);
   auto& calls = history().recent_calls;
   if (!calls.empty() && calls.back() == entry) return;
   if (calls.size() == kRemembered) calls.pop_front();
-  calls.push_back(std::move(entry));
+  calls.push_back(entry);
 }
 
 void hold_back(const Call& call, std::optional<HeldBack>& slot) {

@@ -6,10 +6,10 @@
 #include <cstring>
 
 #include "diagnosis/version.h"
+#include "policy/readable.h"
 #include "policy/text.h"
 #include "shim/lazy.h"
 #include "shim/loader/libraries.h"
-#include "shim/log/readable.h"
 
 namespace gpuguard {
 namespace {

@@ -17,10 +17,10 @@
 #include <mutex>
 
 #include "policy/files.h"
+#include "policy/readable.h"
 #include "policy/text.h"
 #include "shim/lazy.h"
 #include "shim/loader/libraries.h"
-#include "shim/log/readable.h"
 
 #define QUOTE_EXPANDED(name) QUOTE(name)
 #define QUOTE(name) #name

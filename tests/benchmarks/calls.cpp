@@ -6,6 +6,7 @@
 #include <nvml.h>
 
 #include <array>
+#include <chrono>
 #include <cstdlib>
 #include <random>
 #include <thread>
@@ -24,6 +25,7 @@
 namespace {
 
 using benchmark::State;
+using Clock = std::chrono::steady_clock;
 
 constexpr std::size_t kMiB = 1 << 20;
 
@@ -68,14 +70,56 @@ void alloc_free_20_mib(State& state) {
 }
 BENCHMARK(alloc_free_20_mib)->Arg(1000);
 
+// Times one part of a step alone. `untimed` runs before each.
+void time_apart(State& state, auto untimed, auto timed) {
+  repeat(state, [&] {
+    untimed();
+    const auto start = Clock::now();
+    const int result = timed();
+    state.SetIterationTime(std::chrono::duration<double>(Clock::now() - start).count());
+    return result;
+  });
+}
+
+// A real driver is too slow for a tight loop, so what gpuguard does once in a while is done for every call.
+void alloc_free_20_mib_each_200_us(State& state) {
+  std::vector<CUdeviceptr> live(state.range(0));
+  for (CUdeviceptr& block : live) CU(cuMemAlloc_v2)(&block, 20 * kMiB);
+  std::minstd_rand random(1);
+  const auto pause = [] {
+    for (const auto end = Clock::now() + std::chrono::microseconds(200); Clock::now() < end;) {
+    }
+  };
+  time_apart(state, pause, [&] {
+    CUdeviceptr& victim = live[random() % live.size()];
+    return CU(cuMemFree_v2)(victim) != CUDA_SUCCESS ? 1 : CU(cuMemAlloc_v2)(&victim, 20 * kMiB);
+  });
+  for (const CUdeviceptr block : live) CU(cuMemFree_v2)(block);
+}
+BENCHMARK(alloc_free_20_mib_each_200_us)->Arg(10)->Arg(1000)->Iterations(1000)->UseManualTime();
+
+// The tables have grown, and are now nearly empty.
+void alloc_free_after_100000(State& state) {
+  std::vector<CUdeviceptr> blocks(100'000);
+  for (CUdeviceptr& block : blocks) CU(cuMemAlloc_v2)(&block, 4096);
+  for (const CUdeviceptr block : blocks) CU(cuMemFree_v2)(block);
+  alloc_free(state);
+}
+BENCHMARK(alloc_free_after_100000)->Arg(10)->Iterations(100'000);
+
 [[gnu::noinline]] void call_from_depth(int depth, State& state) {
-  depth > 0 ? call_from_depth(depth - 1, state) : alloc_free(state);
+  CUdeviceptr block = 0;
+  if (depth > 0) {
+    call_from_depth(depth - 1, state);
+  } else {
+    time_apart(state, [&] { CU(cuMemFree_v2)(block); }, [&] { return CU(cuMemAlloc_v2)(&block, 4096); });
+  }
   benchmark::ClobberMemory();
 }
 
 // compare.py turns the trace on for this one.
-void traced_alloc_free_30_frames(State& state) { call_from_depth(22, state); }
-BENCHMARK(traced_alloc_free_30_frames)->Arg(1000);
+void traced_alloc_30_frames(State& state) { call_from_depth(22, state); }
+BENCHMARK(traced_alloc_30_frames)->UseManualTime();
 
 void pitched(State& state) {
   std::size_t pitch = 0;

@@ -67,7 +67,7 @@ def time_processes(command, count, environment):
 def cases(environment):
     listing = subprocess.check_output([CALLS, "--benchmark_list_tests"], env=environment, text=True)
     for case in listing.split():
-        yield case.replace("/real_time", ""), lambda environment, case=case: time_call(case, environment)
+        yield re.sub(r"/(\w+_time|iterations:\d+)", "", case), partial(time_call, case)
     for case in "alloc_free/1000", "alloc_free_20_mib/1000":
         yield f"{case}/processes:2", partial(time_beside_a_twin, case)
     yield (

@@ -1,4 +1,5 @@
 // Memory with no allocation call, on each kind of machine.
+#include <barrier>
 #include <thread>
 
 #include "tests/driver/paths.h"
@@ -130,6 +131,26 @@ TEST_F(Contexts, ThePrimaryOneIsChargedOnceUntilItsLastRelease) {
   ASSERT_CU(release(0));
   ASSERT_CU(cuDevicePrimaryCtxRetain(&context_, 0));
   EXPECT_NEAR(shown_free(), free_at_start, tolerance());
+}
+
+TEST_F(Contexts, RacingReleasesRefundWhicheverIsLast) {
+  NEEDS_SIMULATOR();
+  setenv("GPUSIM_TRAITS", "no-nvml", 1);
+  start_without_context();
+  for (int round = 0; round < 500 && !HasFailure(); ++round) {
+    for (int holder = 0; holder < 2; ++holder) ASSERT_CU(cuDevicePrimaryCtxRetain(&context_, 0));
+    std::barrier together(2);
+    const auto release = [&] {
+      together.arrive_and_wait();
+      EXPECT_CU(cuDevicePrimaryCtxRelease(0));
+    };
+    std::thread other(release);
+    release();
+    other.join();
+    const Free everything = path_named("physical").take(kLimit);
+    ASSERT_NE(everything, nullptr);
+    everything();
+  }
 }
 
 TEST_F(Contexts, AResetRefundsAllButPoolsAndVirtualMemory) {

@@ -10,10 +10,12 @@ import subprocess
 import time
 
 import pytest
-from harness import FIXTURES, script
+from harness import COMMAND, FIXTURES, script
 from stage import NAMESPACE, can_stage, healthy, staged
 
 TAKE = "start() or allocate(GIB)"
+# No fork handler runs in its child.
+RAW_CLONE = f"ctypes.PyDLL(None).syscall({56 if os.uname().machine == 'x86_64' else 220}, 17, *[None] * 4)"
 JOB = {"limit": "2G", "job": "shared"}
 needs_namespaces = pytest.mark.skipif(not can_stage(), reason="this machine allows no user namespace")
 
@@ -141,6 +143,39 @@ def test_random_kills_lose_no_byte_and_block_nobody(machine):
     assert largest == 512 - 2
 
 
+STEPS_OF_A_START = [
+    "cuInit",
+    "cuDeviceTotalMem",
+    "nvmlInit",
+    "nvmlDeviceGetComputeRunningProcesses",
+    "cuDevicePrimaryCtxRetain",
+    "cuCtxGetLimit",
+    "cuMemGetInfo",
+    "cuMemAlloc",
+]
+
+
+def stuck_in(machine, call, **settings):
+    worker = machine.worker(GPUSIM_FAIL=f"{call}=9999", GPUSIM_VERBOSE=1, **(JOB | settings))
+    worker.send(TAKE)
+    assert f"gpusim: {call} hangs\n" in worker.process.stderr
+    return worker
+
+
+@pytest.mark.parametrize("call", STEPS_OF_A_START)
+def test_a_process_that_hangs_and_dies_while_starting_holds_nobody_up(machine, call):
+    stuck, other = stuck_in(machine, call), machine.worker(**JOB)
+    assert other("start(), allocate(200 * MIB), free()") == (0, 0, 0)
+    stuck.kill()
+    assert other("allocate(1748 * MIB)") == 0
+
+
+def test_64_contexts_are_made_at_once_and_none_by_us(machine):
+    for _ in range(64):
+        stuck_in(machine, "cuDevicePrimaryCtxRetain")
+    assert machine.worker(**JOB)("start(), card_count('peak')") == (0, 300)
+
+
 def test_a_dead_processs_share_is_back_before_anyone_is_refused(machine):
     first, second = holder(machine), machine.worker(**JOB)
     assert second(TAKE) == 2
@@ -168,17 +203,19 @@ def test_a_stopped_process_keeps_its_share_and_blocks_nobody(machine):
     [
         "os.execvp('sh', ['sh', '-c', 'echo 0; read line'])",
         "os._exit(0) if os.fork() else __import__('time').sleep(0.2)",
+        f"os._exit(0) if {RAW_CLONE} else __import__('time').sleep(0.2)",
     ],
-    ids=["exec", "a forked child outlives it"],
+    ids=["exec", "a forked child outlives it", "a cloned one does"],
 )
 def test_a_share_ends_with_its_process(machine, leave):
     holder(machine)(leave)
     assert try_taking(machine) == 0
 
 
-def test_a_share_survives_closed_descriptors_and_a_childs_exit(machine):
+@pytest.mark.parametrize("fork", ["os.fork()", RAW_CLONE], ids=["fork", "clone"])
+def test_a_share_survives_closed_descriptors_and_a_childs_exit(machine, fork):
     worker = holder(machine)
-    worker("os.closerange(3, 1000), os.wait()[1] if os.fork() else sys.exit()")
+    assert worker(f"os.closerange(3, 1000), os.wait()[1] if {fork} else sys.exit()") == (None, 0)
     assert try_taking(machine) == 2
 
 
@@ -188,6 +225,7 @@ def test_processes_with_one_pid_in_two_namespaces_are_told_apart(machine):
     first, second = machine.worker(apart, **JOB), machine.worker(apart, **JOB)
     assert (first("os.getpid()"), second("os.getpid()")) == (1, 1)
     assert (first(TAKE), second(TAKE)) == (0, 2)
+    assert "shared" in machine.run([*apart, COMMAND, "ps"]).out
     first.finish()
     assert second("allocate(GIB)") == 0
 
@@ -280,6 +318,13 @@ def test_live_processes_publish_again_after_damage(machine, damage):
     damage(ledgers(machine)[0])
     assert worker("allocate(64 * MIB), allocate(GIB)") == (0, 2)
     assert try_taking(machine) == 2
+
+
+def test_a_truncated_ledger_does_not_crash_a_free(machine):
+    worker = holder(machine)
+    os.truncate(ledgers(machine)[0], 0)
+    time.sleep(0.001)
+    assert worker("free(), allocate(4 * MIB), allocate(GIB), allocate(GIB)") == (0, 0, 0, 2)
 
 
 WAITER = {"limit": "10G", "wait": "1m"}

@@ -59,6 +59,15 @@ def test_kernel_launches_are_not_wrapped(machine):
     assert machine.python(code, limit="1G").words == ["libcuda.so.1"] * 2
 
 
+def test_pointer_attributes_are_the_drivers_own(machine):
+    code = """
+        start(), allocate(MIB), cuda().cuMemAllocManaged(byref(managed := c_uint64()), c_size_t(MIB), 1)
+        for block in blocks[0], managed:
+            print(cuda().cuPointerGetAttribute(byref(is_managed := c_uint64()), 8, block), is_managed.value)
+    """
+    assert machine.python(code, limit="1G", growth="on").words == ["0", "0", "0", "1"]
+
+
 def test_an_unknown_abi_is_passed_through_with_a_warning(machine):
     code = """
         for base, version in ('cuMemAlloc', 13000), ('cuMemAlloc', 14000), ('cuMemFree', 14000):

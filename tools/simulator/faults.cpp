@@ -38,6 +38,8 @@ struct Faults {
   std::map<std::string, Fault, std::less<>> by_name;
 };
 
+bool is_verbose() { return !setting("GPUSIM_VERBOSE", "").empty(); }
+
 Faults& faults() {
   static auto* instance = new Faults;
   return *instance;
@@ -53,13 +55,16 @@ int look_up_fault(const char* symbol) {
   const auto found = faults().by_name.find(name.substr(0, name.find('_')));
   if (found == faults().by_name.end()) return 0;
   Fault& fault = found->second;
-  if (fault.code == kHang) pause();
+  if (fault.code == kHang) {
+    if (is_verbose()) std::fprintf(stderr, "gpusim: %s hangs\n", found->first.c_str());
+    pause();
+  }
   return ++fault.calls == fault.nth || fault.nth == 0 ? fault.code : 0;
 }
 
 int stub_result(const char* symbol, int code) {
   if (const int fault = injected_fault(symbol)) return fault;
-  if (code != 0 && !setting("GPUSIM_VERBOSE", "").empty()) std::fprintf(stderr, "gpusim: no %s\n", symbol);
+  if (code != 0 && is_verbose()) std::fprintf(stderr, "gpusim: no %s\n", symbol);
   return code;
 }
 
