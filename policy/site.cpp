@@ -41,8 +41,10 @@ std::string variable_for(std::string_view key) {
 void read_line(std::string_view line, std::set<std::string>& seen, Site& into) {
   Settings& settings = into.settings;
   const auto equals = line.find('=');
-  if (equals == std::string_view::npos)
-    return settings.errors.emplace_back("it is not KEY=VALUE (example: GPUGUARD_LIMIT=8G)"), void();
+  if (equals == std::string_view::npos) {
+    settings.errors.emplace_back("it is not KEY=VALUE (example: GPUGUARD_LIMIT=8G)");
+    return;
+  }
   const std::string name = variable_for(line.substr(0, equals));
   std::string value(cleaned(line.substr(equals + 1)));
   if (name == "GPUGUARD_EXEMPT") {

@@ -7,15 +7,21 @@
 
 namespace gpuguard {
 
+std::optional<long> index_in(std::string_view entry) {
+  while (entry.starts_with(' ') || entry.starts_with('+')) entry.remove_prefix(1);
+  long index = -1;
+  std::from_chars(entry.data(), entry.data() + entry.size(), index);
+  return index >= 0 ? std::optional(index) : std::nullopt;
+}
+
 int predicted_ordinal(std::optional<std::string_view> visible_devices, int index, std::string_view uuid) {
   if (!visible_devices) return index;
   int ordinal = 0;
   for (auto entry : split(*visible_devices, ',')) {
     while (entry.starts_with(' ')) entry.remove_prefix(1);
-    int named = -1;
     if (entry.starts_with("GPU-") || entry.starts_with("MIG-")) {
       if (uuid_matches(entry, uuid)) return ordinal;
-    } else if (std::from_chars(entry.data(), entry.data() + entry.size(), named); named < 0) {
+    } else if (const auto named = index_in(entry); !named) {
       break;  // An invalid entry ends the list.
     } else if (named == index) {
       return ordinal;

@@ -19,7 +19,7 @@ target_include_directories(shim_core PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
 target_link_libraries(shim_core PUBLIC diagnosis policy headers::cuda headers::nvml headers::spdlog headers::json
   headers::unwind Threads::Threads ${CMAKE_DL_LIBS})
 
-add_library(gpuguard SHARED loader/dlopen.cpp loader/dlsym.cpp)
+add_library(gpuguard SHARED loader/dlopen.cpp loader/dlsym.cpp loader/sanitizer.cpp)
 target_link_libraries(gpuguard PRIVATE shim_core)
 target_link_options(gpuguard PRIVATE -static-libstdc++ -static-libgcc
   LINKER:--exclude-libs,ALL LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map

@@ -5,6 +5,7 @@
 #include <array>
 #include <memory>
 
+#include "diagnosis/nvml_processes.h"
 #include "diagnosis/probes/probes.h"
 
 // Calls a function that this NVML may lack.
@@ -59,17 +60,15 @@ bool has_uncorrected_errors(const NvmlLibrary& library, nvmlDevice_t device) {
 }
 
 std::vector<ProcessUse> processes_on(const NvmlLibrary& library, nvmlDevice_t device) {
-  std::vector<nvmlProcessInfo_t> records(1024);
-  auto count = static_cast<unsigned>(records.size());
-  if (NVML(nvmlDeviceGetComputeRunningProcesses_v3, device, &count, records.data()) != NVML_SUCCESS &&
-      NVML(nvmlDeviceGetComputeRunningProcesses_v2, device, &count, records.data()) != NVML_SUCCESS) {
-    return {};
+  const auto form = [&](const char* name) {
+    return [&, name](auto... args) { return library.call<nvmlReturn_t(decltype(args)...)>(name, args...); };
+  };
+  auto processes = list_processes(form("nvmlDeviceGetComputeRunningProcesses"),
+                                  form("nvmlDeviceGetComputeRunningProcesses_v3"), device)
+                       .value_or(std::vector<ProcessUse>{});
+  for (ProcessUse& process : processes) {
+    if (process.used == kUnlimited) process.used = 0;
   }
-  records.resize(count);
-  std::vector<ProcessUse> processes;
-  processes.reserve(count);
-  for (const auto& record : records)
-    processes.push_back({record.pid, record.usedGpuMemory == kUnlimited ? 0 : record.usedGpuMemory});
   return processes;
 }
 

@@ -1,21 +1,13 @@
 // The state of the process itself.
 #include <algorithm>
 #include <array>
-#include <charconv>
 #include <set>
 
 #include "diagnosis/rules/rules.h"
+#include "policy/visible_devices.h"
 
 namespace gpuguard::diagnosis {
 namespace {
-
-// As strtoul reads it: "1gpu" is 1.
-std::optional<long> index_in(std::string_view entry) {
-  while (entry.starts_with(' ') || entry.starts_with('+')) entry.remove_prefix(1);
-  long index = -1;
-  std::from_chars(entry.data(), entry.data() + entry.size(), index);
-  return index >= 0 ? std::optional(index) : std::nullopt;
-}
 
 const std::string* visible_devices(const Facts& facts) {
   return facts.incident.stage == Stage::init ? variable(facts, "CUDA_VISIBLE_DEVICES") : nullptr;

@@ -1,5 +1,6 @@
 #include "shim/books/nvml_reader.h"
 
+#include "diagnosis/nvml_processes.h"
 #include "shim/loader/hook.h"
 #include "shim/session.h"
 
@@ -7,26 +8,6 @@ namespace gpuguard {
 namespace {
 
 const NvmlCalls& calls() { return books().nvml_calls.get(); }
-
-template <class Record>
-std::optional<std::vector<ProcessUse>> list_processes(const auto& call, nvmlDevice_t device) {
-  std::vector<Record> records(64);
-  auto count = static_cast<unsigned>(records.size());
-  nvmlReturn_t result = call(device, &count, records.data());
-  if (result == NVML_ERROR_INSUFFICIENT_SIZE) {
-    count *= 2;  // More may start before the second call.
-    records.resize(count);
-    result = call(device, &count, records.data());
-  }
-  if (result != NVML_SUCCESS) return std::nullopt;
-  records.resize(count);
-  std::vector<ProcessUse> processes;
-  for (const Record& record : records) {
-    const bool is_available = record.usedGpuMemory != kUnlimited;
-    if (is_available) processes.push_back({record.pid, record.usedGpuMemory});
-  }
-  return processes;
-}
 
 }  // namespace
 
@@ -58,10 +39,10 @@ nvmlDevice_t NvmlReader::device(const std::string& uuid) const {
 std::optional<std::vector<ProcessUse>> NvmlReader::processes(const std::string& uuid) const {
   nvmlDevice_t found = device(uuid);
   if (found == nullptr) return std::nullopt;
-  // The first form is the one that every driver has, with the same record.
-  auto list = list_processes<nvmlProcessInfo_v1_t>(calls().nvmlDeviceGetComputeRunningProcesses, found);
-  return list ? list
-              : list_processes<nvmlProcessInfo_t>(calls().nvmlDeviceGetComputeRunningProcesses_v3, found);
+  auto list = diagnosis::list_processes(calls().nvmlDeviceGetComputeRunningProcesses,
+                                        calls().nvmlDeviceGetComputeRunningProcesses_v3, found);
+  if (list) std::erase_if(*list, [](const ProcessUse& process) { return process.used == kUnlimited; });
+  return list;
 }
 
 std::optional<Bytes> NvmlReader::free_memory(const std::string& uuid) const {

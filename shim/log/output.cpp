@@ -48,14 +48,18 @@ std::string absolute(const std::string& path) {
   return std::string(folder.data()) + '/' + path;
 }
 
+std::string host_name() {
+  std::array<char, HOST_NAME_MAX + 2> name{};
+  gethostname(name.data(), name.size() - 1);
+  return name.data();
+}
+
 std::string expand_path(std::string_view pattern) {
-  std::array<char, HOST_NAME_MAX + 2> buffer{};
   std::string path;
-  gethostname(buffer.data(), buffer.size() - 1);
   while (!pattern.empty()) {
     const bool is_field = pattern.starts_with("%p") || pattern.starts_with("%h");
     if (is_field) {
-      path += pattern[1] == 'p' ? std::to_string(getpid()) : buffer.data();
+      path += pattern[1] == 'p' ? std::to_string(getpid()) : host_name();
     } else {
       path += pattern[0];
     }

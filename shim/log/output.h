@@ -6,6 +6,8 @@
 
 namespace gpuguard {
 
+std::string host_name();
+
 // The program may change its folder later.
 std::string absolute(const std::string& path);
 

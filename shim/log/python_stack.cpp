@@ -85,6 +85,7 @@ struct Interpreter {
                             (static_cast<char*>(code) + kBytecodeOffsetIn311));
   }
 
+  // Not PyUnicode_AsUTF8, which may allocate and so needs the GIL.
   [[nodiscard]] std::string text(void* object) const {
     if (!has_type(object, text_type)) return "?";
     std::string utf8;

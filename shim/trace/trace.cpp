@@ -5,12 +5,12 @@
 #include <unistd.h>
 
 #include <chrono>
-#include <climits>
 
 #include "policy/ledger/reader.h"
 #include "policy/trace_format.h"
 #include "policy/uncancellable.h"
 #include "shim/log/error_names.h"
+#include "shim/log/output.h"
 #include "shim/session.h"
 
 namespace gpuguard {
@@ -42,12 +42,6 @@ std::uint64_t now_us() {
 }
 
 std::uint64_t mixed(std::uint64_t hash, std::uint64_t word) { return AddressHash{}(hash * 31 + word); }
-
-std::string host_name() {
-  std::array<char, HOST_NAME_MAX + 1> name{};
-  gethostname(name.data(), name.size() - 1);
-  return name.data();
-}
 
 // Not the pid, which comes back after exec, on another host and in a later run.
 std::uint64_t new_process_id() {

@@ -106,6 +106,14 @@ def test_it_survives_fork_and_dlopen_storms_and_an_exit_from_another_thread(mach
     assert "granted" in machine.run([FIXTURES / "storm", "3"], limit="1G", log_level="off").out
 
 
+def test_a_program_built_with_address_sanitizer_runs_and_is_capped(machine):
+    source, program = ROOT / "examples/fill_card.cpp", machine.folder / "sanitized"
+    subprocess.run(
+        ["c++", "-fsanitize=address", "-I", cuda_headers(), source, "-ldl", "-o", program], check=True
+    )
+    assert "out of memory after 640 MiB" in machine.run([program], limit="1G").out
+
+
 def test_both_versions_of_dlsym_are_hooked(machine):
     assert machine.run([HOST, "both_dlsym_versions"]).words == ["libgpuguard.so"] * 2
 
@@ -183,7 +191,7 @@ def test_it_exports_the_table_and_the_loaders_hooks_alone():
     rows = re.findall(r"^  (\w*)HOOK\(((?:cu|nvml)\w+), *(\w*),", table, re.M)
     expected = {base + suffix for _, base, suffix in rows}
     expected |= {f"{base}{suffix}_ptsz" for kind, base, suffix in rows if "STREAM" in kind}
-    assert exported_names() == expected | {"dlsym", "dlopen", "dlclose", "dlerror"}
+    assert exported_names() == expected | {"dlsym", "dlopen", "dlclose", "dlerror", "__asan_default_options"}
 
 
 def test_it_needs_only_glibc():

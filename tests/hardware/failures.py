@@ -62,7 +62,7 @@ def address_sanitizer(machine):
     expect(
         "asan-shadow-gap",
         machine,
-        [compiled(machine, "g++", source, "-fsanitize=address", "-static-libasan")],
+        [compiled(machine, "g++", source, "-fsanitize=address")],
     )
 
 
