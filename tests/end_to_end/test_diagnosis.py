@@ -8,7 +8,7 @@ import pytest
 from harness import COMMAND, FIXTURES, SIMULATOR, script
 from stage import DRIVER, GPU, LIBRARIES, RELEASE, Link, banner, can_stage, healthy, library, staged
 
-pytestmark = pytest.mark.skipif(not can_stage(), reason="this machine allows no user namespace")
+pytestmark = pytest.mark.skipif(not can_stage(), reason="no user namespace can use this checkout")
 
 START = "raise SystemExit(start())"
 CUDNN = "start(); create_handle('libcudnn.so.9')"

@@ -17,7 +17,7 @@ TAKE = "start() or allocate(GIB)"
 # No fork handler runs in its child.
 RAW_CLONE = f"ctypes.PyDLL(None).syscall({56 if os.uname().machine == 'x86_64' else 220}, 17, *[None] * 4)"
 JOB = {"limit": "2G", "job": "shared"}
-needs_namespaces = pytest.mark.skipif(not can_stage(), reason="this machine allows no user namespace")
+needs_namespaces = pytest.mark.skipif(not can_stage(), reason="no user namespace can use this checkout")
 
 
 def ledgers(machine):

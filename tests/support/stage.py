@@ -18,7 +18,8 @@ NAMESPACE = ["unshare", "--user", "--map-root-user", "--mount"]
 
 @cache
 def can_stage():
-    return subprocess.run([*NAMESPACE, "true"], capture_output=True).returncode == 0
+    # Under sudo, the namespace's root may not enter the home that holds the checkout.
+    return subprocess.run([*NAMESPACE, "test", "-r", __file__], capture_output=True).returncode == 0
 
 
 class Link(str):
