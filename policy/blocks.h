@@ -64,8 +64,9 @@ struct Extent {
   Bytes size;
 };
 
-// Invents places for allocations that have no address (arrays). How the card packs small ones is unknown, so
-// the first few get a block each. That is an upper bound while they are few, and a margin once they are many.
+// Invents places for allocations that have no address (arrays). Which blocks the card leaves partly filled is
+// unknown, so the first few small ones get a block each. That is an upper bound while they are few, and a
+// margin once they are many.
 class ImaginedAddresses {
  public:
   Extent next(Bytes size, const Blocks& among) {

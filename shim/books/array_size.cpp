@@ -1,5 +1,7 @@
 #include "shim/books/array_size.h"
 
+#include <bit>
+
 #include "shim/books/streams.h"
 
 namespace gpuguard {
@@ -45,19 +47,26 @@ Bytes channel_size(CUarray_format format) {
   }
 }
 
-// Rows and columns are padded to tiles of 64 bytes by 8 rows.
-Bytes estimate(const CUDA_ARRAY3D_DESCRIPTOR& shape, unsigned levels) {
+// Up to a power of two while it is small, and to a multiple of `largest` after that.
+Bytes padded(Bytes extent, Bytes largest) {
+  return extent < largest ? std::bit_ceil(extent) : round_up(extent, largest);
+}
+
+// The card stores tiles of 64 bytes by 8 rows, stacked up to 16 high, or 16 deep in a volume.
+Bytes tiled_size(const CUDA_ARRAY3D_DESCRIPTOR& shape, unsigned levels) {
   const bool has_layers = (shape.Flags & (CUDA_ARRAY3D_LAYERED | CUDA_ARRAY3D_CUBEMAP)) != 0;
+  const bool is_volume = shape.Depth != 0 && !has_layers;
   const Bytes element = channel_size(shape.Format) * shape.NumChannels;
   Bytes size = 0;
   for (unsigned level = 0; level < std::clamp(levels, 1U, 64U); ++level) {
     const auto halved = [level](Bytes extent) { return std::max<Bytes>(extent >> level, 1); };
-    const Bytes rows = shape.Height == 0 ? 1 : round_up(halved(shape.Height), 8);
-    const Bytes planes = has_layers ? std::max<Bytes>(shape.Depth, 1) : halved(shape.Depth);
-    size = plus(size, times(times(round_up(times(halved(shape.Width), element), 64), rows), planes));
-    if (halved(shape.Width) == 1 && halved(shape.Height) == 1 && (has_layers || planes == 1)) break;
+    const Bytes rows = round_up(halved(shape.Height), 8);
+    const Bytes planes = is_volume ? halved(shape.Depth) : 1;
+    const Bytes lines = is_volume ? times(rows, padded(planes, 16)) : padded(rows, 128);
+    size = plus(size, times(round_up(times(halved(shape.Width), element), 64), lines));
+    if (halved(shape.Width) == 1 && halved(shape.Height) == 1 && planes == 1) break;
   }
-  return size;
+  return times(size, has_layers ? std::max<Bytes>(shape.Depth, 1) : 1);
 }
 
 }  // namespace
@@ -65,8 +74,12 @@ Bytes estimate(const CUDA_ARRAY3D_DESCRIPTOR& shape, unsigned levels) {
 Bytes array_size(const Card& card, const CUDA_ARRAY3D_DESCRIPTOR& shape, std::optional<unsigned> levels) {
   // These are backed by cuMemCreate memory, which is charged there.
   if ((shape.Flags & (CUDA_ARRAY3D_SPARSE | CUDA_ARRAY3D_DEFERRED_MAPPING)) != 0) return 0;
-  const auto exact = card.is_measured ? ask_driver(card, shape, levels) : std::nullopt;
-  return exact ? *exact : estimate(shape, levels.value_or(1));
+  const Bytes tiled = tiled_size(shape, levels.value_or(1));
+  const bool is_plain =
+      shape.Format <= CU_AD_FORMAT_FLOAT && !levels && (shape.Flags & ~CUDA_ARRAY3D_SURFACE_LDST) == 0;
+  const auto asked = is_plain || !card.is_measured ? std::nullopt : ask_driver(card, shape, levels);
+  // The driver rounds its answer up, though it packs small arrays tightly.
+  return asked && *asked != round_up(tiled, 64 * kKiB) ? *asked : tiled;
 }
 
 }  // namespace gpuguard

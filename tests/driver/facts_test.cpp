@@ -35,6 +35,23 @@ TEST_F(Facts, SmallAllocationsShareTwoMibBlocks) {
   EXPECT_EQ(cost_of(take(64, kMiB + 1)), 128U);
 }
 
+TEST_F(Facts, ArraysArePaddedToTilesAndSmallOnesShareBlocks) {
+  const auto cost = [&](int count, CUDA_ARRAY3D_DESCRIPTOR shape) {
+    std::vector<CUarray> arrays(count);
+    const Size taken = cost_of([&] {
+      for (CUarray& array : arrays) EXPECT_CU(cuArray3DCreate(&array, &shape));
+    });
+    for (CUarray array : arrays) EXPECT_CU(cuArrayDestroy(array));
+    return taken;
+  };
+  EXPECT_EQ(cost(2000, {16, 16, 0, CU_AD_FORMAT_FLOAT, 1, 0}), 2U);
+  EXPECT_EQ(cost(1000, {1000, 0, 0, CU_AD_FORMAT_FLOAT, 1, 0}), 32U);
+  EXPECT_EQ(cost(40, {1001, 70, 0, CU_AD_FORMAT_FLOAT, 4, 0}), 80U);
+  EXPECT_EQ(cost(4, {1001, 13095, 0, CU_AD_FORMAT_FLOAT, 4, 0}), 808U);
+  EXPECT_EQ(cost(4, {250, 250, 839, CU_AD_FORMAT_HALF, 2, 0}), 848U);
+  EXPECT_EQ(cost(100, {65, 129, 17, CU_AD_FORMAT_UNSIGNED_INT8, 1, 0}), 68U);
+}
+
 TEST_F(Facts, PoolsGrowInStepsOf32Mib) {
   EXPECT_NEAR(cost_of([] { path_named("own_pool").take(1); }), 32, 2);
 }

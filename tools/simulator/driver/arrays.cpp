@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <bit>
 #include <span>
 
 #include "tools/simulator/driver/state.h"
@@ -19,8 +20,13 @@ Size layout_size(CUDA_ARRAY3D_DESCRIPTOR shape, unsigned levels) {
   for (unsigned level = 0; level < levels && level < 18; ++level) {
     const auto at_level = [&](Size extent) { return std::max<Size>(extent >> level, 1); };
     const Size row = round_up(at_level(shape.Width) * channel_size(shape.Format) * shape.NumChannels, 64);
-    const Size depth = (shape.Flags & CUDA_ARRAY3D_LAYERED) != 0 ? shape.Depth : at_level(shape.Depth);
-    size += row * (shape.Height != 0 ? round_up(at_level(shape.Height), 8) : 1) * depth;
+    const bool is_layered = (shape.Flags & CUDA_ARRAY3D_LAYERED) != 0;
+    const Size height = at_level(shape.Height);
+    const Size depth = is_layered ? shape.Depth : at_level(shape.Depth);
+    const bool is_flat = is_layered || shape.Depth == 0;
+    const Size tile_height = is_flat ? std::clamp<Size>(std::bit_ceil(height), 8, 128) : 8;
+    const Size tile_depth = is_flat ? 1 : std::min<Size>(std::bit_ceil(depth), 16);
+    size += row * round_up(height, tile_height) * round_up(depth, tile_depth);
   }
   return size;
 }
@@ -61,7 +67,7 @@ CUresult destroy(const char* symbol, const void* handle) {
 CUresult read_requirements(const char* symbol, CUDA_ARRAY_MEMORY_REQUIREMENTS* needs, const void* handle) {
   return call(symbol, [&] {
     require(array_of(handle).backing == 0);
-    store(needs, CUDA_ARRAY_MEMORY_REQUIREMENTS{array_of(handle).size, 512, {}});
+    store(needs, CUDA_ARRAY_MEMORY_REQUIREMENTS{round_up(array_of(handle).size, 65536), 65536, {}});
   });
 }
 

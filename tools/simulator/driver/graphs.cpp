@@ -28,7 +28,7 @@ void run(CUgraphExec graph, CUstream handle, bool is_launch) {
     }
     if (most > device.graph_reserve) take(device.card, most - device.graph_reserve);
     device.graph_reserve = std::max(device.graph_reserve, most);
-    if (most != 0) device.graph_streams.insert(stream);
+    if (most != 0 && is_launch) device.graph_streams.insert(stream);
     if (is_launch) device.graph_allocations = live;
   }
 }

@@ -104,7 +104,7 @@ struct Device {
   CUmemoryPool current_pool = nullptr;
   Size graph_reserve = 0;
   std::map<Address, Size> graph_allocations{};
-  std::set<CUstream> graph_streams{};  // with an upload or launch that the host has not seen end
+  std::set<CUstream> graph_streams{};  // with a launch that the host has not seen end
 };
 
 struct State {

@@ -45,6 +45,7 @@ void observe(CUstream stream) {
 
 // Returns whether the stream is idle.
 bool query(CUstream stream) {
+  unsafe_call();
   break_captures(CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED, [&](CUstream_st& other) { return &other == stream; });
   return !is_waiting(stream);
 }
