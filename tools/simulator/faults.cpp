@@ -35,6 +35,7 @@ struct Faults {
   }
 
   std::mutex mutex;
+  std::atomic<int> injected = 0;
   std::map<std::string, Fault, std::less<>> by_name;
 };
 
@@ -59,7 +60,9 @@ int look_up_fault(const char* symbol) {
     if (is_verbose()) std::fprintf(stderr, "gpusim: %s hangs\n", found->first.c_str());
     pause();
   }
-  return ++fault.calls == fault.nth || fault.nth == 0 ? fault.code : 0;
+  if (++fault.calls != fault.nth && fault.nth != 0) return 0;
+  ++faults().injected;
+  return fault.code;
 }
 
 int stub_result(const char* symbol, int code) {
@@ -74,3 +77,5 @@ void gpusim_fail(const char* faults) {
   const std::lock_guard lock(gpusim::faults().mutex);
   gpusim::faults().set(faults);
 }
+
+int gpusim_faults_injected() { return gpusim::faults().injected; }

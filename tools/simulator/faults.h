@@ -22,3 +22,4 @@ int stub_result(const char* symbol, int code);
 
 // Replaces GPUSIM_FAIL in a running process.
 extern "C" void gpusim_fail(const char* faults);
+extern "C" int gpusim_faults_injected();
