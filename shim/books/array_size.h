@@ -1,11 +1,13 @@
 #pragma once
 
-#include "shim/books/card.h"
+#include <cuda.h>
+
+#include "policy/bytes.h"
 
 namespace gpuguard {
 
-// The memory that an array will take, whose layout only the driver knows. `levels` is absent for a plain
-// array.
-Bytes array_size(const Card& card, const CUDA_ARRAY3D_DESCRIPTOR& shape, std::optional<unsigned> levels);
+// The memory that an array will take. The driver tells that only of arrays that have none yet, and rounded
+// up.
+Bytes array_size(const CUDA_ARRAY3D_DESCRIPTOR& shape, unsigned levels = 1);
 
 }  // namespace gpuguard

@@ -26,9 +26,7 @@ class Driver {
  public:
 #define OWN_CALL(name) \
   Optional<decltype(::name), CUDA_ERROR_NOT_SUPPORTED> name { library_, #name }
-  OWN_CALL(cuArray3DCreate_v2);
   OWN_CALL(cuArrayDestroy);
-  OWN_CALL(cuArrayGetMemoryRequirements);
   OWN_CALL(cuCtxGetCurrent);
   OWN_CALL(cuCtxGetDevice);
   OWN_CALL(cuCtxGetLimit);
@@ -54,9 +52,7 @@ class Driver {
   OWN_CALL(cuMemPoolGetAttribute);
   OWN_CALL(cuMemPoolTrimTo);
   OWN_CALL(cuMemRelease);
-  OWN_CALL(cuMipmappedArrayCreate);
   OWN_CALL(cuMipmappedArrayDestroy);
-  OWN_CALL(cuMipmappedArrayGetMemoryRequirements);
   OWN_CALL(cuStreamGetCtx);
   OWN_CALL(cuStreamIsCapturing);
   OWN_CALL(cuStreamQuery);

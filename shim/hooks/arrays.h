@@ -33,7 +33,7 @@ inline CUdeviceptr take_array_address(const void* array) {
 CUresult create_array(auto real, auto* array, const auto* descriptor, auto... levels) {
   const auto take = [&] { return real(array, descriptor, levels...); };
   Context* context = array != nullptr && descriptor != nullptr ? current_context() : nullptr;
-  const Bytes size = context != nullptr ? array_size(*context->card, as_3d(*descriptor), {levels...}) : 0;
+  const Bytes size = context != nullptr ? array_size(as_3d(*descriptor), levels...) : 0;
   if (size == 0) return take();
   const auto extent = [&] {
     const Extent imagined = books().imagined_addresses.next(size, context->card->blocks_of(Kind::array));

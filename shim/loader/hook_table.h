@@ -61,6 +61,9 @@ inline constexpr int kNewestKnownCuda = 13050;
   HOOK(cuLibraryLoadData,                 , 12000, code,     load_code,          "library code jitOptions jitValues numJitOptions options values numOptions") \
   HOOK(cuLibraryLoadFromFile,             , 12000, code,     load_code,          "library fileName jitOptions jitValues numJitOptions options values numOptions") \
   HOOK(cuLibraryGetModule,                , 12000, code,     load_code,          "module library") \
+  HOOK(cuLibraryGetKernel,                , 12000, code,     forward,            "kernel library name") \
+  HOOK(cuKernelGetFunction,               , 12000, code,     forward,            "function kernel") \
+  HOOK(cuModuleGetFunction,               ,  2000, code,     forward,            "function module name") \
   HOOK(cuLibraryUnload,                   , 12000, memory,   unload_code,        "library") \
   \
   HOOK(cuMemGetInfo,                      ,  2000, memory,   get_memory_info,    "free total") \
@@ -124,6 +127,8 @@ inline constexpr int kNewestKnownCuda = 13050;
   TYPED_STREAM_HOOK(cuStreamBeginCaptureToCig, , 13010, memory, change_capture,  "stream params", CUresult(CUstream, void*)) \
   TYPED_STREAM_HOOK(cuStreamEndCaptureToCig, , 13010, memory, change_capture,    "stream", CUresult(CUstream)) \
   STREAM_HOOK(cuStreamEndCapture,         , 10000, memory,   change_capture,     "stream graph") \
+  HOOK(cuStreamCreate,                    ,  2000, memory,   forward,            "stream flags") \
+  HOOK(cuStreamCreateWithPriority,        ,  5050, memory,   forward,            "stream flags priority") \
   HOOK(cuStreamDestroy,                   ,  2000, memory,   destroy_stream,     "stream") \
   HOOK(cuStreamDestroy,                _v2,  4000, memory,   destroy_stream,     "stream")
 // clang-format on

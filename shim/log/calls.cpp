@@ -142,9 +142,13 @@ void log_startup_failure(const Call& call) {
   });
 }
 
+// cuDNN gives up by destroying even the streams that it never got, and those failures would hide the real
+// one.
+bool is_clean_up(const Hook& hook) { return contains(hook.base, "Destroy") || contains(hook.base, "Free"); }
+
 void handle_failure(const Call& call) {
   const Hook& hook = call.hook;
-  if (inner_failures != nullptr && hook.api == Api::driver) {
+  if (inner_failures != nullptr && hook.api == Api::driver && !is_clean_up(hook)) {
     inner_failures->last_code = call.code;
     auto& events = inner_failures->events;
     if (events.size() == kMostInnerFailures) events.erase(events.begin());

@@ -1,5 +1,6 @@
 // The cap holds, is usable and comes back, on every path and on mixes of them.
 #include <barrier>
+#include <bit>
 #include <random>
 #include <shared_mutex>
 #include <thread>
@@ -138,21 +139,25 @@ TEST_F(Cap, ArraysOfAnyShapeAreChargedWhatTheyTake) {
   setenv("GPUSIM_TRAITS", "no-nvml", 1);
   start();
   std::mt19937 random(1);
-  const auto extent = [&] { return 1 + random() % (Size{1} << random() % 10); };
+  const auto extent = [&] { return 1 + random() % (Size{1} << random() % 9); };
   for (int round = 0; round < 60 && !HasFailure(); ++round) {
     const Size height = random() % 4 != 0 ? extent() : 0;
     const Size depth = height != 0 && random() % 2 == 0 ? extent() : 0;
     const unsigned flags = depth != 0 && random() % 2 == 0 ? CUDA_ARRAY3D_LAYERED : 0;
     const CUDA_ARRAY3D_DESCRIPTOR shape{extent(),           height, depth, CU_AD_FORMAT_HALF,
                                         1U << random() % 3, flags};
-    std::vector<CUarray> arrays;
-    for (CUarray array = nullptr; arrays.size() < 2000 && cuArray3DCreate(&array, &shape) == CUDA_SUCCESS;)
+    const unsigned levels = 1 + random() % 2 * (random() % std::bit_width(shape.Width));
+    std::vector<CUmipmappedArray> arrays;
+    for (CUmipmappedArray array = nullptr;
+         arrays.size() < 2000 && cuMipmappedArrayCreate(&array, &shape, levels) == CUDA_SUCCESS;) {
       arrays.push_back(array);
+    }
+    ASSERT_FALSE(arrays.empty());
     SCOPED_TRACE(testing::Message() << shape.Width << " x " << height << " x " << depth << ", flags "
                                     << flags);
     EXPECT_LE(shown_free() + on_card(), kLimit + tolerance());
     EXPECT_GE(shown_free() + on_card() + 32 * kMiB + tolerance(), kLimit);
-    for (CUarray array : arrays) ASSERT_CU(cuArrayDestroy(array));
+    for (CUmipmappedArray array : arrays) ASSERT_CU(cuMipmappedArrayDestroy(array));
   }
 }
 

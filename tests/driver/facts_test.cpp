@@ -52,6 +52,16 @@ TEST_F(Facts, ArraysArePaddedToTilesAndSmallOnesShareBlocks) {
   EXPECT_EQ(cost(100, {65, 129, 17, CU_AD_FORMAT_UNSIGNED_INT8, 1, 0}), 68U);
 }
 
+TEST_F(Facts, EachLayerOfAMipmapStartsOnAWholeTile) {
+  const CUDA_ARRAY3D_DESCRIPTOR shape{
+      549, 71, 512, CU_AD_FORMAT_UNSIGNED_INT16, 1, CUDA_ARRAY3D_LAYERED | CUDA_ARRAY3D_DEFERRED_MAPPING};
+  CUmipmappedArray array = nullptr;
+  CUDA_ARRAY_MEMORY_REQUIREMENTS needs{};
+  ASSERT_CU(cuMipmappedArrayCreate(&array, &shape, 5));
+  ASSERT_CU(cuMipmappedArrayGetMemoryRequirements(&needs, array, 0));
+  EXPECT_EQ(needs.size, 98 * kMiB);
+}
+
 TEST_F(Facts, PoolsGrowInStepsOf32Mib) {
   EXPECT_NEAR(cost_of([] { path_named("own_pool").take(1); }), 32, 2);
 }

@@ -109,19 +109,20 @@ TEST_F(Pools, ADestroyedStreamIsNeverTouchedAgain) {
   EXPECT_LE(on_card(), kLimit + tolerance());
 }
 
-TEST_F(Pools, ABlockThatABusyStreamTakesToItsGraveStaysCharged) {
+TEST_F(Pools, ABlockWhoseBusyStreamIsDestroyedIsChargedAsTheCardHasIt) {
   setenv("GPUSIM_TRAITS", "no-nvml", 1);
   start();
   CUstream stream = new_stream();
   CUdeviceptr block = 0;
   ASSERT_CU(cuMemAlloc(&block, kGiB));
-  {
-    const Blockage blockage(stream);
-    ASSERT_CU(cuMemFreeAsync(block, stream));
-    ASSERT_CU(cuStreamDestroy(stream));
-  }
+  std::thread later([blockage = std::make_unique<Blockage>(stream)]() mutable {
+    std::this_thread::sleep_for(std::chrono::milliseconds(200));
+    blockage.reset();
+  });
+  EXPECT_CU(cuMemFreeAsync(block, stream));
+  EXPECT_CU(cuStreamDestroy(stream));
+  later.join();
   ASSERT_CU(cuCtxSynchronize());
-  EXPECT_GT(on_card(), kGiB);
   EXPECT_NEAR(shown_free(), kLimit - on_card(), tolerance());
 }
 

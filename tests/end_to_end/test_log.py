@@ -50,6 +50,13 @@ def test_a_driver_failure_inside_cudnn_shows_beside_cudnns_own(machine):
     ]
 
 
+def test_so_does_a_stream_that_cudnn_could_not_make(machine):
+    code = "start(); allocate(15 * GIB); create_handle('libcudnn.so.9')"
+    result = machine.python(code, log_format="json", GPUSIM_FAIL="cuStreamCreate=2")
+    assert [event["call"] for event in result.events("failed")] == ["cuStreamCreate", "cudnnCreate"]
+    assert [event["cause"] for event in result.events("diagnosis")] == ["own-preallocation"]
+
+
 @pytest.mark.parametrize("limit", [None, "25%"])
 def test_a_healthy_run_prints_nothing(machine, limit):
     result = machine.python(

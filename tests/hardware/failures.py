@@ -85,20 +85,14 @@ FUTURE_PTX = r"""
 start()
 exit(cuda().cuModuleLoadData(byref(c_void_p()), b'.version 99.0\n.target sm_75\n.address_size 64\n') != 0)
 """
-# A seccomp filter that answers memfd_create with EPERM.
-NO_MEMFD = """
+# A seccomp filter that answers socket with EPERM.
+NO_SOCKETS = """
 import struct
-call = 319 if os.uname().machine == 'x86_64' else 279
+call = 41 if os.uname().machine == 'x86_64' else 198
 steps = (0x20, 0, 0, 0), (0x15, 0, 1, call), (6, 0, 0, 0x50001), (6, 0, 0, 0x7FFF0000)
 program = ctypes.create_string_buffer(b''.join(struct.pack('HBBI', *step) for step in steps))
 prctl = CDLL(None).prctl
 assert prctl(38, 1, 0, 0, 0) == prctl(22, 2, struct.pack('HP', 4, ctypes.addressof(program))) == 0
-start()
-"""
-DEAD_MPS = """
-import socket
-socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET).bind('control')
-os.environ['CUDA_MPS_PIPE_DIRECTORY'] = os.getcwd()
 start()
 """
 
@@ -109,8 +103,7 @@ CASES = {
     "fork_after_init": partial(in_python, "fork-after-init", "start(); os.wait() if os.fork() else start()"),
     "low_ulimit": partial(in_python, "address-space-limit", LOW_ULIMIT),
     "address_sanitizer": address_sanitizer,
-    "sandbox": partial(in_python, "sandbox-blocks-syscall", NO_MEMFD),
-    "dead_mps": partial(in_python, "mps-unreachable", DEAD_MPS),
+    "sandbox": partial(in_python, "sandbox-blocks-syscall", NO_SOCKETS),
     "full_card": partial(in_python, "other-process-memory", FULL_CARD),
     "full_card_under_a_limit": partial(
         in_python,

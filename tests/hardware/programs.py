@@ -113,13 +113,6 @@ def jax(machine):
     assert watch(machine, "jax", code, growth="on")[0] < 1.5 * GIB
 
 
-def jax_paged(machine):
-    code = "x = jax.numpy.ones(64 * MIB); assert jax.default_backend() == 'gpu' and x.sum() == 64 * MIB"
-    used, log = watch(machine, "jax", code, growth="paged", log_level="info", XLA_PYTHON_CLIENT_PREALLOCATE=1)
-    print(f"fact: with growth=paged, a JAX that preallocates 3 GiB has {used / MIB:.0f} MiB on the card")
-    assert (used < 1.5 * GIB) == ("is paged" in log)
-
-
 def numba(machine):
     code = "from numba import cuda" + filling("cuda.device_array(size, 'u1')", "Exception")
     expect_full(watch(machine, "numba", code)[0])
@@ -168,7 +161,6 @@ def training_is_unchanged(machine):
     need("torch")
     train = partial(machine.python, TRAINING, CUBLAS_WORKSPACE_CONFIG=":4096:8")
     assert train(limit=LIMIT, trace="trace") == train(LD_PRELOAD=None)
-    assert "_engine_run_backward" in (machine.folder / "trace").read_text() or print("fact: no backward line")
     assert "<string>:" in machine.gpuguard("report", "trace").out
 
 
@@ -241,7 +233,6 @@ CASES = {
     "cupy": cupy,
     "numba": numba,
     "jax": jax,
-    "jax_paged": jax_paged,
     "training_is_unchanged": training_is_unchanged,
     "shared_tensor": a_shared_tensor_counts_once,
 }

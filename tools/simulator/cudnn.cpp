@@ -35,11 +35,14 @@ int cudnnCreate(CUdeviceptr* handle) {
   if (handle == nullptr) return kBadParameter;
   if (!enter_context()) return kNotInitialized;
   CUdeviceptr kernels = 0;
-  if (!has_kernels && DRIVER(cuMemAlloc, 3020, &kernels, gpusim::machine().cudnn_cost) != CUDA_SUCCESS) {
-    return kInternalError;
-  }
-  has_kernels = true;
-  return DRIVER(cuMemAlloc, 3020, handle, kWorkspace) == CUDA_SUCCESS ? 0 : kInternalError;
+  CUstream stream = reinterpret_cast<CUstream>(-1);  // NOLINT(*int-to-ptr)
+  if (!has_kernels)
+    has_kernels = DRIVER(cuMemAlloc, 3020, &kernels, gpusim::machine().cudnn_cost) == CUDA_SUCCESS;
+  const bool is_made = has_kernels && DRIVER(cuStreamCreate, 2000, &stream, 0U) == CUDA_SUCCESS &&
+                       DRIVER(cuMemAlloc, 3020, handle, kWorkspace) == CUDA_SUCCESS;
+  // The real one too destroys a stream that it has not made.
+  DRIVER(cuStreamDestroy, 4000, stream);
+  return is_made ? 0 : kInternalError;
 }
 
 int cudnnDestroy(CUdeviceptr handle) {

@@ -16,19 +16,22 @@ Size channel_size(CUarray_format format) {
 
 Size layout_size(CUDA_ARRAY3D_DESCRIPTOR shape, unsigned levels) {
   require(shape.Width != 0 && std::max({shape.Width, shape.Height, shape.Depth}) <= 131072);
+  const bool is_layered = (shape.Flags & CUDA_ARRAY3D_LAYERED) != 0;
+  const bool is_flat = is_layered || shape.Depth == 0;
+  const auto tile_height = [&](Size height) {
+    return is_flat ? std::clamp<Size>(std::bit_ceil(height), 8, 128) : 8;
+  };
   Size size = 0;
   for (unsigned level = 0; level < levels && level < 18; ++level) {
     const auto at_level = [&](Size extent) { return std::max<Size>(extent >> level, 1); };
     const Size row = round_up(at_level(shape.Width) * channel_size(shape.Format) * shape.NumChannels, 64);
-    const bool is_layered = (shape.Flags & CUDA_ARRAY3D_LAYERED) != 0;
     const Size height = at_level(shape.Height);
-    const Size depth = is_layered ? shape.Depth : at_level(shape.Depth);
-    const bool is_flat = is_layered || shape.Depth == 0;
-    const Size tile_height = is_flat ? std::clamp<Size>(std::bit_ceil(height), 8, 128) : 8;
-    const Size tile_depth = is_flat ? 1 : std::min<Size>(std::bit_ceil(depth), 16);
-    size += row * round_up(height, tile_height) * round_up(depth, tile_depth);
+    const Size depth = is_flat ? 1 : at_level(shape.Depth);
+    size += row * round_up(height, tile_height(height)) *
+            round_up(depth, std::min<Size>(std::bit_ceil(depth), 16));
   }
-  return size;
+  return is_layered ? round_up(size, 64 * tile_height(std::bit_floor(shape.Height * 3 / 2))) * shape.Depth
+                    : size;
 }
 
 template <class Handle>
