@@ -16,8 +16,10 @@ struct OwnCallFailed : std::exception {
 };
 
 class Driver {
+  // Under a profiler, the name may lead back to us.
   static Library open() {
-    if (Library::already_loaded("libcuda.so.1")) return Library::already_loaded("libcuda.so.1");
+    if (Library::already_loaded("libcuda.so.1").find("cuInit") != nullptr)
+      return Library::already_loaded("libcuda.so.1");
     return Library::holding(any_definition("cuInit"));
   }
 

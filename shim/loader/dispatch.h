@@ -29,11 +29,20 @@ class HookScope {
 };
 
 template <class Row, class Result, class... Args>
+Result handle(Result (*real)(Args...), Args... args) {
+  try {
+    return Row::handle(real, args...);
+  } catch (const OwnCallFailed& failure) {
+    return static_cast<Result>(failure.code);
+  }
+}
+
+template <class Row, class Result, class... Args>
 Result handle_and_log(Result (*real)(Args...), Args... args) {
   constexpr const Hook& hook = Row::kHook;
   Session& current = session();
   std::conditional_t<is_above_driver(hook.api), InnerFailures, std::tuple<>> inner_failures;
-  const Result result = current.has_policy ? Row::handle(real, args...) : real(args...);
+  const Result result = current.has_policy ? handle<Row>(real, args...) : real(args...);
   const auto* function = reinterpret_cast<const void*>(real);
   observe(typename Row::Base{}, function, result, args...);
   constexpr bool kIsAlwaysNoted = hook.role == Role::startup || hook.role == Role::code;
@@ -63,8 +72,6 @@ template <class Row, class Result, class... Args>
     } else {
       return handle_and_log<Row>(real, args...);
     }
-  } catch (const OwnCallFailed& failure) {
-    return static_cast<Result>(failure.code);
   } catch (const std::exception&) {
     // The host is out of memory. Not catch (...), which would swallow a thread's cancellation.
     return static_cast<Result>(hook.api == Api::nvml ? int{NVML_ERROR_MEMORY}

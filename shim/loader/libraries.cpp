@@ -85,6 +85,12 @@ void* any_definition(const char* name) {
 
 bool is_ours(const void* address) { return address >= &__ehdr_start && address < &__etext; }
 
+bool is_our_handle(const void* handle) {
+  static constinit std::atomic<const void*> own = nullptr;
+  if (own.load(std::memory_order_relaxed) == nullptr) own = map_holding(&__ehdr_start);
+  return handle == own.load(std::memory_order_relaxed);
+}
+
 bool is_in_program(const void* address) {
   const link_map* map = map_holding(address);
   return map != nullptr && *map->l_name == '\0';

@@ -33,6 +33,7 @@ void* definition_for(const void* caller, const char* name);
 void* any_definition(const char* name);
 
 bool is_ours(const void* address);
+bool is_our_handle(const void* handle);
 bool is_in_program(const void* address);
 
 std::vector<std::string> loaded_libraries();

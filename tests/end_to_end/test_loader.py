@@ -114,6 +114,17 @@ def test_a_program_built_with_address_sanitizer_runs_and_is_capped(machine):
     assert "out of memory after 640 MiB" in machine.run([program], limit="1G").out
 
 
+def test_a_profiler_that_takes_us_for_the_driver_still_reaches_it(machine):
+    driver = machine.folder / "libinjection.so"
+    shutil.copy(SIMULATOR / "libcuda.so.1", driver)
+    result = machine.python(
+        "print(start(), allocate(GIB), allocate(GIB), cuda().cuCtxSynchronize(), hasattr(cuda(), 'cuNone'))",
+        LD_PRELOAD=f"{LIBRARY}:{FIXTURES}/libprofiler.so:{driver}",
+        limit="2G",
+    )
+    assert result.words == ["0", "0", "2", "0", "False"]
+
+
 def test_both_versions_of_dlsym_are_hooked(machine):
     assert machine.run([HOST, "both_dlsym_versions"]).words == ["libgpuguard.so"] * 2
 

@@ -50,7 +50,15 @@ def test_a_driver_failure_inside_cudnn_shows_beside_cudnns_own(machine):
     ]
 
 
-def test_so_does_a_stream_that_cudnn_could_not_make(machine):
+def test_a_start_that_one_of_our_own_calls_fails_is_logged(machine):
+    result = machine.python(
+        "print(start())", limit="1G", log_format="json", GPUSIM_FAIL="cuDeviceTotalMem=999"
+    )
+    assert result.words == ["999"]
+    assert [event["call"] for event in result.events("failed")] == ["cuDevicePrimaryCtxRetain"]
+
+
+def test_a_stream_that_cudnn_could_not_make_is_not_hidden_by_its_clean_up(machine):
     code = "start(); allocate(15 * GIB); create_handle('libcudnn.so.9')"
     result = machine.python(code, log_format="json", GPUSIM_FAIL="cuStreamCreate=2")
     assert [event["call"] for event in result.events("failed")] == ["cuStreamCreate", "cudnnCreate"]

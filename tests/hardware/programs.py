@@ -1,13 +1,14 @@
 """Real programs on a real GPU, judged by an unguarded NVML reader."""
 
 import ctypes
+import shutil
 import subprocess
 import sys
 import textwrap
 import time
 from functools import partial
 
-from cases import compiled, main, need
+from cases import SKIPPED, compiled, main, need
 from harness import GIB, MIB, script
 
 LIMIT = 4 * GIB
@@ -140,6 +141,15 @@ def static_runtime_after_a_reset(machine):
     expect_full(use_at_the_end(machine, [program])[0])
 
 
+def profiler(machine):
+    source = "__global__ void idle() {}\nint main() { idle<<<1, 1>>>(); return cudaDeviceSynchronize(); }"
+    profile = ["ncu", "--clock-control", "none", "--metrics", "sm__cycles_elapsed.avg"]
+    command = [*profile, compiled(machine, "nvcc", source, "-arch=native")]
+    if not shutil.which("ncu") or machine.run(command, LD_PRELOAD=None, status=None).status != 0:
+        sys.exit(SKIPPED)
+    assert "sm__cycles_elapsed" in machine.run(command, limit=LIMIT).out
+
+
 TRAINING = """
 import torch
 from torch import nn
@@ -223,6 +233,7 @@ CASES = {
     "waiting": waiting,
     "nvidia_smi": nvidia_smi,
     "static_runtime": static_runtime_after_a_reset,
+    "profiler": profiler,
     "pytorch": partial(pytorch, "backend:native"),
     "pytorch_expandable": partial(pytorch, "expandable_segments:True"),
     "pytorch_async": partial(pytorch, "backend:cudaMallocAsync"),
