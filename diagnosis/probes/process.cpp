@@ -1,6 +1,7 @@
 #include <dlfcn.h>
 #include <fcntl.h>
 #include <sys/resource.h>
+#include <sys/socket.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -24,10 +25,12 @@ std::string container_marker() {
   return "";
 }
 
-// Two things that the driver does at start. The descriptors go with this child.
+bool is_forbidden(long result) { return result < 0 && (errno == EPERM || errno == EACCES); }
+
+// Things that a driver does at start. The descriptors go with this child.
 std::string blocked_operation() {
-  if (syscall(GPUGUARD_SYS_MEMFD_CREATE, "probe", 0) < 0 && (errno == EPERM || errno == EACCES))
-    return "memfd_create";
+  if (is_forbidden(socket(AF_UNIX, SOCK_SEQPACKET, 0))) return "Unix sockets";
+  if (is_forbidden(syscall(GPUGUARD_SYS_MEMFD_CREATE, "probe", 0))) return "memfd_create";
   if (open("/proc/thread-self/comm", O_WRONLY) < 0 && errno == EACCES)
     return "writing /proc/self/task/*/comm";
   return "";

@@ -63,6 +63,9 @@ ContextBirth::ContextBirth(Card& card) : card_(card) {
   const NvmlReader& nvml = books().nvml.get();
   processes_before_ = nvml.processes(card.facts.name.uuid).value_or(std::vector<ProcessUse>{});
   nvml_free_before_ = nvml.free_memory(card.facts.name.uuid);
+  // The runtime makes the primary context current before it exists, and asking then leaves an error in the
+  // driver's own log.
+  if (!is_primary_charged(card) && created_context(current_handle()) == nullptr) return;
   if (const auto figures = real_figures(card)) cuda_free_before_ = figures->free;
 }
 

@@ -36,7 +36,8 @@ struct Snapshot {
 
 bool is_current(const Card& card) {
   CUdevice device = -1;
-  return driver().cuCtxGetDevice(&device) == CUDA_SUCCESS && device == card.ordinal();
+  return current_handle() != nullptr && driver().cuCtxGetDevice(&device) == CUDA_SUCCESS &&
+         device == card.ordinal();
 }
 
 // A launch can enlarge every thread's stack, and the context keeps the larger reservation.

@@ -62,8 +62,6 @@ inline constexpr int kNewestKnownCuda = 13050;
   HOOK(cuLibraryLoadFromFile,             , 12000, code,     load_code,          "library fileName jitOptions jitValues numJitOptions options values numOptions") \
   HOOK(cuLibraryGetModule,                , 12000, code,     load_code,          "module library") \
   HOOK(cuLibraryGetKernel,                , 12000, code,     forward,            "kernel library name") \
-  HOOK(cuKernelGetFunction,               , 12000, code,     forward,            "function kernel") \
-  HOOK(cuModuleGetFunction,               ,  2000, code,     forward,            "function module name") \
   HOOK(cuLibraryUnload,                   , 12000, memory,   unload_code,        "library") \
   \
   HOOK(cuMemGetInfo,                      ,  2000, memory,   get_memory_info,    "free total") \

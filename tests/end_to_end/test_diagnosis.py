@@ -27,6 +27,8 @@ for part in range(3):
     cudnn.cudnnGetProperty(part, byref(c_void_p()))
 cudnn.cudnnDestroy(handle)
 """
+# With lazy loading, this is where the runtime finds out.
+GET_KERNEL = "start(); exit(cuda().cuLibraryGetKernel(None, None, None) != 0)"
 LOAD_MODULE = "start(); cuda().cuModuleLoadData(byref(c_void_p()), b'')"
 
 UNLOADED = {
@@ -91,6 +93,7 @@ CASES = [
     ("driver-too-old", "580 or later", {f"{LIBRARIES}/libcudart.so.13": SIMULATOR / "libcudart.so.13"}, {"GPUSIM_CUDA_VERSION": 12040}, "CDLL('libcudart.so.13').cudaDriverGetVersion(byref(c_void_p()))"),
     ("ptx-newer-than-driver", "13.2", {}, failing(222, "cuModuleLoadData"), LOAD_MODULE),
     ("gpu-arch-not-in-binary", "8.0", {}, failing(209, "cuModuleLoadData"), LOAD_MODULE),
+    ("gpu-arch-not-in-binary", "8.0", {}, failing(209, "cuLibraryGetKernel"), GET_KERNEL),
     ("cvd-hides-all", "both GPUs", {}, {"CUDA_VISIBLE_DEVICES": "", "GPUSIM_CARDS": "8G,8G"}, START),
     ("cvd-hides-all", "GPU-ffff", {}, {"CUDA_VISIBLE_DEVICES": "GPU-ffff"}, START),
     ("cvd-hides-all", '"0,0"', {}, {"CUDA_VISIBLE_DEVICES": "0,0"}, START),

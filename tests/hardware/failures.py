@@ -108,7 +108,7 @@ CASES = {
     "full_card_under_a_limit": partial(
         in_python,
         "other-process-memory",
-        "start_nvml = CDLL('libnvidia-ml.so.1').nvmlInit_v2()" + FULL_CARD,
+        "CDLL('libnvidia-ml.so.1').nvmlInit_v2()" + FULL_CARD,
         limit="100%",
         scope="process",
     ),
