@@ -82,7 +82,10 @@ class Mix : public Cap, public testing::WithParamInterface<unsigned> {
         held.back()();
         held.pop_back();
       } else if (Free free = is_left_out ? nullptr : path.take(size)) {
-        held.push_back(std::move(free));
+        held.emplace_back([free = std::move(free), &path] {
+          SCOPED_TRACE(path.name);
+          free();
+        });
       }
       working.unlock();
       if (step % 4 != 0) continue;
