@@ -42,9 +42,8 @@ Dlsym next_dlsym() {
   static constinit std::atomic<Dlsym> next = nullptr;
   Dlsym found = next.load(std::memory_order_relaxed);
   if (found == nullptr) [[unlikely]] {
-    // dlvsym sees only glibc's; that one then finds any other interposer that comes after us.
-    const auto glibc = reinterpret_cast<Dlsym>(dlvsym(RTLD_NEXT, "dlsym", GPUGUARD_OLDEST_GLIBC));
-    found = reinterpret_cast<Dlsym>(glibc(RTLD_NEXT, "dlsym"));
+    // Another interposer may come after us.
+    found = reinterpret_cast<Dlsym>(glibc_dlsym()(RTLD_NEXT, "dlsym"));
     next.store(found, std::memory_order_relaxed);
   }
   return found;

@@ -17,11 +17,7 @@ namespace {
 
 constexpr const char* kDriver = "libcuda.so.1";
 
-void* unguarded_in(void* library, const char* symbol) {
-  const auto glibc_dlsym =
-      reinterpret_cast<decltype(&dlsym)>(dlvsym(RTLD_NEXT, "dlsym", GPUGUARD_OLDEST_GLIBC));
-  return glibc_dlsym(library, symbol);
-}
+void* unguarded_in(void* library, const char* symbol) { return gpuguard::glibc_dlsym()(library, symbol); }
 
 // In a namespace of its own, so that a test can hide NVML from gpuguard and still be judged by it.
 void* judge() {

@@ -155,8 +155,8 @@ STEPS_OF_A_START = [
 ]
 
 
-def stuck_in(machine, call, **settings):
-    worker = machine.worker(GPUSIM_FAIL=f"{call}=9999", GPUSIM_VERBOSE=1, **(JOB | settings))
+def stuck_in(machine, call):
+    worker = machine.worker(GPUSIM_FAIL=f"{call}=9999", GPUSIM_VERBOSE=1, **JOB)
     worker.send(TAKE)
     assert f"gpusim: {call} hangs\n" in worker.process.stderr
     return worker

@@ -70,7 +70,6 @@ def pytorch(allocator, machine):
 
 def pytorch_graph_capture(allocator, machine):
     code = """
-import textwrap
 import time
 x, graph = torch.ones(1 << 20, device='cuda'), torch.cuda.CUDAGraph()
 (x * 2).sum().item()

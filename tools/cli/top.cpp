@@ -53,14 +53,10 @@ void add_job(Lines& lines, const ledger::Account& account) {
     lines.push_back(fmt::format("    and {} more", account.holders.size() - kMostProcesses));
 }
 
-// Should this command be preloaded itself, it must still see the real card.
-auto unhooked_dlsym() {
-  return reinterpret_cast<decltype(&dlsym)>(dlvsym(RTLD_NEXT, "dlsym", GPUGUARD_OLDEST_GLIBC));
-}
-
 // Jobs may be on cards that NVML cannot show: a Jetson's, or a MIG instance.
 std::vector<diagnosis::NvmlCard> cards_with(const std::vector<ledger::Account>& accounts) {
-  auto cards = diagnosis::probe_nvml({dlopen, unhooked_dlsym(), dlerror}).cards;
+  // Should this command be preloaded itself, it must still see the real card.
+  auto cards = diagnosis::probe_nvml({dlopen, glibc_dlsym(), dlerror}).cards;
   for (const auto& account : accounts) {
     if (std::ranges::count(cards, account.uuid, &diagnosis::NvmlCard::uuid) == 0)
       cards.emplace_back().uuid = account.uuid;

@@ -107,8 +107,9 @@ Summary summarise(const Run& run) {
   Lines lines(run);
   for (const auto& [stack, site] : run.sites) {
     by_library[stack->library()] += run.at_peak(site);
-    by_line[lines.of(*stack)] += run.at_peak(site);
-    never_freed[lines.of(*stack)] += site.never_freed;
+    const auto& line = lines.of(*stack);
+    by_line[line] += run.at_peak(site);
+    never_freed[line] += site.never_freed;
     overhead = minus(overhead, run.at_peak(site));
   }
   by_library[kOverhead] = overhead;
