@@ -45,6 +45,10 @@ class Budget {
   [[nodiscard]] Bytes peak() const { return peak_.load(std::memory_order_relaxed); }
 
   [[nodiscard]] Bytes held(Kind kind) const { return by_kind_[static_cast<std::size_t>(kind)]; }
+  // The charges that NVML's figure for a process includes, implicit memory aside.
+  [[nodiscard]] Bytes resident() const {
+    return held(Kind::linear) + held(Kind::array) + held(Kind::pool) + held(Kind::mapped) + held(Kind::graph);
+  }
   // Set aside for driver calls that are under way.
   [[nodiscard]] Bytes in_transit() const { return in_transit_; }
   [[nodiscard]] Bytes used() const { return held_ + in_transit_; }
@@ -125,8 +129,11 @@ class Budget {
   bool try_cover(Bytes more) {
     const Bytes needed = plus(used(), more);
     if (more == 0 || (needed <= limit() && (share_ == nullptr || needed <= share_->held()))) return true;
-    if (share_ != nullptr && more >= kAlwaysCheckFrom) share_->check();
     follow_limit();
+    if (needed <= limit() && more >= kAlwaysCheckFrom) {
+      share_->check();
+      follow_limit();
+    }
     if (needed > limit() || needed <= share_->held()) return needed <= limit();
     if (!share_->try_raise(needed, job_limit_)) return false;
     if (site_ == nullptr || site_->try_raise(needed, ceiling_)) return true;

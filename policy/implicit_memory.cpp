@@ -9,6 +9,8 @@ constexpr Bytes kLargestContext = kGiB;  // with eager loading
 constexpr Bytes kUsualContext = 512 * kMiB;
 constexpr Bytes kLargestModule = 512 * kMiB;
 constexpr Bytes kMostCode = kGiB;
+constexpr std::int64_t kLargestLateChange = 256 * kMiB;
+constexpr std::int64_t kMostLate = 512 * kMiB;
 
 const ProcessUse* find(std::span<const ProcessUse> list, unsigned pid) {
   const auto found = std::ranges::find(list, pid, &ProcessUse::pid);
@@ -47,6 +49,11 @@ Bytes estimate_context(std::optional<Bytes> drop, Bytes unexplained_use, Bytes c
 
 Bytes estimate_code(Bytes code_before, Bytes drop) {
   return std::min(code_before + std::min(drop, kLargestModule), kMostCode);
+}
+
+Bytes estimate_late(Bytes late_before, std::int64_t change) {
+  if (std::abs(change) > kLargestLateChange) return late_before;  // a neighbour's doing
+  return std::clamp<std::int64_t>(static_cast<std::int64_t>(late_before) + change, 0, kMostLate);
 }
 
 }  // namespace gpuguard

@@ -47,4 +47,7 @@ Bytes estimate_context(std::optional<Bytes> drop, Bytes unexplained_use, Bytes c
 // What a context's code costs after a load that lowered free memory by `drop`.
 Bytes estimate_code(Bytes code_before, Bytes drop);
 
+// What its streams and lazily loaded kernels cost, after a while in which the card's use changed by `change`.
+Bytes estimate_late(Bytes late_before, std::int64_t change);
+
 }  // namespace gpuguard

@@ -7,8 +7,8 @@ file(GENERATE OUTPUT driver_error_names.inc CONTENT "${error_cases}\n")
 # Everything but the loader's own hooks, so that sanitized tests can link it in.
 add_library(shim_core OBJECT
   books/addresses.cpp books/admission.cpp books/array_size.cpp books/cards.cpp books/contexts.cpp
-  books/job.cpp books/meter.cpp books/nvml_reader.cpp books/nvml_view.cpp books/paging.cpp books/pools.cpp
-  books/queued_frees.cpp books/streams.cpp books/virtual_memory.cpp books/waiting.cpp
+  books/estimates.cpp books/job.cpp books/meter.cpp books/nvml_reader.cpp books/nvml_view.cpp books/paging.cpp
+  books/pools.cpp books/queued_frees.cpp books/streams.cpp books/virtual_memory.cpp books/waiting.cpp
   explain/at_exit.cpp explain/explain.cpp explain/loads.cpp explain/observers.cpp
   loader/hooks.cpp loader/libraries.cpp loader/resolver.cpp
   log/calls.cpp log/error_names.cpp log/log.cpp log/output.cpp log/python_stack.cpp log/render.cpp log/stack.cpp

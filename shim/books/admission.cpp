@@ -25,23 +25,24 @@ Event refusal(Card& card, const char* call, Bytes requested) {
   }
   const Bytes limit = card.budget.limit();
   const std::string by_kind = fmt::format("{}", fmt::join(parts, ", "));
-  const std::string others = other_holders(card);
-  return {
-      .level = LogLevel::warn,
-      .name = "refused",
-      .message = fmt::format("{} refused: {} asked on {}, with {} in use of a limit of {} ({})", call,
-                             format_bytes(requested), label(card), format_bytes(used), format_bytes(limit),
-                             is_site_limit_binding(card) ? kSiteFile : "GPUGUARD_LIMIT"),
-      .fields = {{"call", call},
-                 {"gpu", std::int64_t{card.ordinal()}},
-                 {"uuid", card.facts.name.uuid},
-                 {"requested", requested},
-                 {"used", used},
-                 {"limit", limit},
-                 {"held", by_kind},
-                 {"others", others}},
-      .notes = {{"held", by_kind}, {"others", others}},
-      .stack = Stack::capture()};
+  // Under a site's ceiling, the user's other jobs may be the ones that hold the memory.
+  const bool is_by_site = is_site_limit_binding(card);
+  const std::string others = other_holders(is_by_site ? card.site_share.get() : card.share.get());
+  return {.level = LogLevel::warn,
+          .name = "refused",
+          .message = fmt::format("{} refused: {} asked on {}, with {} in use of a limit of {} ({})", call,
+                                 format_bytes(requested), label(card), format_bytes(used),
+                                 format_bytes(limit), is_by_site ? kSiteFile : "GPUGUARD_LIMIT"),
+          .fields = {{"call", call},
+                     {"gpu", std::int64_t{card.ordinal()}},
+                     {"uuid", card.facts.name.uuid},
+                     {"requested", requested},
+                     {"used", used},
+                     {"limit", limit},
+                     {"held", by_kind},
+                     {"others", others}},
+          .notes = {{"held", by_kind}, {"others", others}},
+          .stack = Stack::capture()};
 }
 
 }  // namespace
@@ -49,7 +50,7 @@ Event refusal(Card& card, const char* call, Bytes requested) {
 CUresult refuse(Card& card, Bytes requested) {
   count_refusal(card, requested);
   if (books().trace) Trace::refused(card, requested);
-  InnerFailures::note_refusal(card.budget.limit());
+  own_refusal.limit = card.budget.limit();
   const char* call = active_hook(Api::driver)->base;
   session().log.write_folded(LogLevel::warn, fmt::format("{} was refused on GPU {}", call, card.ordinal()),
                              requested, [&] { return refusal(card, call, requested); });

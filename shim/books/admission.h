@@ -91,7 +91,8 @@ CUresult admit(Card& card, const Bytes& requested, auto estimate, auto take, aut
       }
       undo();
     }
-    if (has_made_room) return refuse(card, requested);
+    // Searches for a workspace ask for such sizes, and should not cost the program its pools.
+    if (has_made_room || requested > card.budget.limit()) return refuse(card, requested);
     make_room(card);
   }
 }

@@ -11,14 +11,12 @@
 #include "policy/flat_map.h"
 #include "shim/books/card.h"
 #include "shim/books/driver.h"
+#include "shim/books/lock.h"
 #include "shim/books/nvml_reader.h"
 #include "shim/lazy.h"
 #include "shim/trace/trace.h"
 
 namespace gpuguard {
-
-using Lock = std::mutex;
-using Locked = std::lock_guard<Lock>;
 
 struct Allocation {
   Bytes size : 56;

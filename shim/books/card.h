@@ -7,6 +7,7 @@
 #include <atomic>
 #include <list>
 #include <memory>
+#include <optional>
 
 #include "policy/blocks.h"
 #include "policy/budget.h"
@@ -26,12 +27,13 @@ struct Owner {
 struct Estimates {
   Bytes base = 0;
   Bytes code = 0;
+  Bytes late = 0;      // streams, and code that launches load
   Bytes reserved = 0;  // stacks and the like
   Bytes heap = 0;
   Bytes printf_buffer = 0;
   Bytes abandoned = 0;  // blocks whose queued free the driver will never finish
 
-  [[nodiscard]] Bytes sum() const { return base + code + reserved + heap + printf_buffer + abandoned; }
+  [[nodiscard]] Bytes sum() const { return base + code + late + reserved + heap + printf_buffer + abandoned; }
 };
 
 struct Context : Owner {
@@ -92,8 +94,10 @@ struct Card {
   std::array<Blocks, kKindNames.size()> blocks;
   // Also stands for green contexts, and for any other that was not seen being created.
   Context primary{{this}};
-  std::atomic<int> primary_retains = 0;  // Those that were seen, so the driver has at least as many.
-  Bytes estimated = 0;                   // The sum over its contexts
+  std::atomic<int> primary_retains = 0;     // Those that were seen, so the driver has at least as many.
+  Bytes estimated = 0;                      // The sum over its contexts
+  std::optional<std::int64_t> unexplained;  // In use beyond the books and estimates, when last measured
+  std::optional<std::int64_t> late_memory_due_ms;
   std::list<Pool> pools;
   std::atomic<bool> has_pools = false;
   std::atomic<Pool*> graph_pool = nullptr;

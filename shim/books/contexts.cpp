@@ -5,6 +5,7 @@
 
 #include "shim/books/addresses.h"
 #include "shim/books/cards.h"
+#include "shim/books/estimates.h"
 #include "shim/books/job.h"
 #include "shim/books/meter.h"
 #include "shim/books/queued_frees.h"
@@ -123,8 +124,7 @@ bool has_room_for_context(Card& card) {
   if (is_overdrawn()) make_room(card);
   if (!is_overdrawn()) return true;
   count_refusal(card, 0);
-  InnerFailures::note_refusal(card.budget.limit());
-  history().limit_that_refused_context = card.budget.limit();
+  own_refusal.limit = card.budget.limit();
   return false;
 }
 

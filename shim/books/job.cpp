@@ -119,10 +119,8 @@ bool is_site_limit_binding(const Card& card) {
          minus(card.share->limit(), card.share->held_by_others());
 }
 
-std::string other_holders(const Card& card) {
+std::string other_holders(const ledger::Share* share) {
   constexpr std::size_t kMostNamed = 8;
-  // Under a site's ceiling, the user's other jobs may be the ones that hold the memory.
-  const ledger::Share* share = is_site_limit_binding(card) ? card.site_share.get() : card.share.get();
   auto account = share != nullptr
                      ? ledger::read_account(share->address().base, geteuid(), share->address().name)
                      : std::nullopt;

@@ -28,7 +28,7 @@ void count_refusal(Card& card, Bytes size);
 bool is_site_limit_binding(const Card& card);
 
 // "pid 4122 (python) 1.5 GiB, ...", or "" if this process is alone.
-std::string other_holders(const Card& card);
+std::string other_holders(const ledger::Share* share);
 
 // For a process that has not joined, because it never started CUDA.
 std::optional<ledger::Account> account_of_job(const CardName& card, Bytes limit);

@@ -8,6 +8,8 @@
 
 namespace gpuguard {
 
+inline constexpr std::int64_t kMeasureEveryMs = 100;
+
 void measure(Card& card);
 void measure_unless_busy(Card& card);
 
@@ -27,28 +29,6 @@ Bytes current_use(Card& card);
 void make_room(Card& card);
 
 // The driver's own figures, if this thread's context is on the card.
-std::optional<MemoryFigures> real_figures(const Card& card);
-
-Bytes current_stack_size();
-
-// Needs the lock.
-void set_estimates(Context& context, Estimates estimates);
-
-// Made just before a call that changes the current context's implicit memory.
-class ImplicitChange {
- public:
-  ImplicitChange();
-
-  void code_loaded();
-  void code_unloaded();
-  void limit_set(CUlimit limit, Bytes value);
-
- private:
-  void finish(auto update);
-
-  Context* context_;
-  std::optional<MemoryFigures> before_;
-  Bytes used_before_ = 0;
-};
+std::optional<MemoryFigures> real_figures(Card& card);
 
 }  // namespace gpuguard

@@ -3,6 +3,7 @@
 #include <thread>
 
 #include "shim/books/addresses.h"
+#include "shim/books/estimates.h"
 
 namespace gpuguard {
 namespace {

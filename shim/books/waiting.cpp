@@ -9,7 +9,7 @@
 #include "policy/files.h"
 #include "policy/ledger/reader.h"
 #include "shim/books/cards.h"
-#include "shim/explain/history.h"
+#include "shim/log/calls.h"
 
 namespace gpuguard {
 namespace {
@@ -84,7 +84,7 @@ bool wait_for_room(Card& card) {
   std::minstd_rand random(Clock::now().time_since_epoch().count());
   while (!try_enter(card)) {
     if (Clock::now() >= deadline) {
-      history().awaited_in_vain = needed_by(card);
+      own_refusal.awaited = needed_by(card);
       return false;
     }
     log.say_once(

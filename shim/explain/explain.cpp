@@ -71,8 +71,6 @@ void add_unknown_cause(Event& failure, const Incident& incident, const Diagnosis
 Incident completed(Incident incident) {
   History& known = history();
   incident.has_cuda_started = known.has_cuda_started;
-  incident.awaited = known.awaited_in_vain.exchange(0);
-  if (const Bytes limit = known.limit_that_refused_context.exchange(0)) incident.refusing_limit = limit;
   incident.largest_allocation = largest_allocation;
   if (const int starter = pid_that_started_cuda; starter != 0 && starter != getpid())
     incident.started_by_pid = starter;

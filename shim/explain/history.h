@@ -37,8 +37,6 @@ struct History {
   std::atomic<bool> is_watching_exit = false;
   std::atomic<int> driver_cuda = 0;
   std::atomic<int> newest_requested_cuda = 0;  // of cuGetProcAddress
-  std::atomic<Bytes> awaited_in_vain = 0;
-  std::atomic<Bytes> limit_that_refused_context = 0;
   std::atomic<const void*> cudnn_function = nullptr;
 
   // Guards the rest. Never held across a call to the loader.

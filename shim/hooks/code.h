@@ -1,7 +1,8 @@
-// Calls that change a context's implicit memory: loading code, and its stack and heap limits.
+// Calls that change a context's implicit memory: loading code, making streams, and setting its stack and heap
+// limits.
 #pragma once
 
-#include "shim/books/meter.h"
+#include "shim/books/estimates.h"
 
 namespace gpuguard::hooks {
 
@@ -17,6 +18,11 @@ CUresult unload_code(auto real, auto code) {
   const CUresult result = real(code);
   if (result == CUDA_SUCCESS) change.code_unloaded();
   return result;
+}
+
+CUresult take_late_memory(auto real, auto... args) {
+  expect_late_memory();
+  return real(args...);
 }
 
 CUresult set_context_limit(auto real, CUlimit limit, std::size_t value) {

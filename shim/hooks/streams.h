@@ -1,6 +1,7 @@
-// Streams are watched only so that our own calls never touch one that is capturing or destroyed.
+// Streams are watched so that our own calls never touch one that is capturing or destroyed.
 #pragma once
 
+#include "shim/books/estimates.h"
 #include "shim/books/queued_frees.h"
 #include "shim/books/streams.h"
 
@@ -16,6 +17,7 @@ CUresult change_capture(auto real, CUstream stream, auto... rest) {
 }
 
 CUresult destroy_stream(auto real, CUstream stream) {
+  expect_late_memory();
   stop_watching(stream);
   forget_capture(stream);
   return real(stream);

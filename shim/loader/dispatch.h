@@ -41,6 +41,7 @@ template <class Row, class Result, class... Args>
 Result handle_and_log(Result (*real)(Args...), Args... args) {
   constexpr const Hook& hook = Row::kHook;
   Session& current = session();
+  if constexpr (hook.role == Role::startup) begin_startup_call();
   std::conditional_t<is_above_driver(hook.api), InnerFailures, std::tuple<>> inner_failures;
   const Result result = current.has_policy ? handle<Row>(real, args...) : real(args...);
   const auto* function = reinterpret_cast<const void*>(real);

@@ -29,6 +29,7 @@ enum class Role : std::uint8_t {
   startup,   // A failure is logged.
   memory,    // A failure is the program's business, unless it causes a start-up call to fail.
   code,      // Likewise, except where the code does not suit the card or the driver.
+  release,   // A failure is never a cause: cuDNN gives up by destroying even the streams that it never got.
   query,     // Only observed. Its result need not be a status.
   resolver,  // Runs with no policy too, and does not start the session.
 };

@@ -40,29 +40,30 @@ inline constexpr int kNewestKnownCuda = 13050;
   TYPED_HOOK(cuGLCtxCreate,            _v2,  3020, startup,  create_context<1>,  "pctx flags dev", CUresult(CUcontext*, unsigned, CUdevice)) \
   TYPED_HOOK(cuVDPAUCtxCreate,            ,  3010, startup,  create_context<1>,  "pctx flags dev vdpDevice vdpGetProcAddress", CUresult(CUcontext*, unsigned, CUdevice, unsigned, void*)) \
   TYPED_HOOK(cuVDPAUCtxCreate,         _v2,  3020, startup,  create_context<1>,  "pctx flags dev vdpDevice vdpGetProcAddress", CUresult(CUcontext*, unsigned, CUdevice, unsigned, void*)) \
-  HOOK(cuCtxDestroy,                      ,  2000, memory,   destroy_context,    "ctx") \
-  HOOK(cuCtxDestroy,                   _v2,  4000, memory,   destroy_context,    "ctx") \
+  HOOK(cuCtxDestroy,                      ,  2000, release,  destroy_context,    "ctx") \
+  HOOK(cuCtxDestroy,                   _v2,  4000, release,  destroy_context,    "ctx") \
   HOOK(cuCtxAttach,                       ,  2000, memory,   attach_context,     "pctx flags") \
-  HOOK(cuCtxDetach,                       ,  2000, memory,   detach_context,     "ctx") \
+  HOOK(cuCtxDetach,                       ,  2000, release,  detach_context,     "ctx") \
   HOOK(cuDevicePrimaryCtxRetain,          ,  7000, startup,  retain_primary,     "pctx dev") \
-  HOOK(cuDevicePrimaryCtxRelease,         ,  7000, memory,   release_primary,    "dev") \
-  HOOK(cuDevicePrimaryCtxRelease,      _v2, 11000, memory,   release_primary,    "dev") \
-  HOOK(cuDevicePrimaryCtxReset,           ,  7000, memory,   reset_primary,      "dev") \
-  HOOK(cuDevicePrimaryCtxReset,        _v2, 11000, memory,   reset_primary,      "dev") \
+  HOOK(cuDevicePrimaryCtxRelease,         ,  7000, release,  release_primary,    "dev") \
+  HOOK(cuDevicePrimaryCtxRelease,      _v2, 11000, release,  release_primary,    "dev") \
+  HOOK(cuDevicePrimaryCtxReset,           ,  7000, release,  reset_primary,      "dev") \
+  HOOK(cuDevicePrimaryCtxReset,        _v2, 11000, release,  reset_primary,      "dev") \
   HOOK(cuGreenCtxCreate,                  , 12040, startup,  create_green,       "phCtx desc dev flags") \
-  HOOK(cuGreenCtxDestroy,                 , 12040, memory,   let_go_of_primary,  "hCtx") \
+  HOOK(cuGreenCtxDestroy,                 , 12040, release,  let_go_of_primary,  "hCtx") \
   \
   HOOK(cuCtxSetLimit,                     ,  3010, memory,   set_context_limit,  "limit value") \
   HOOK(cuModuleLoad,                      ,  2000, code,     load_code,          "module fname") \
   HOOK(cuModuleLoadData,                  ,  2000, code,     load_code,          "module image") \
   HOOK(cuModuleLoadDataEx,                ,  2010, code,     load_code,          "module image numOptions options values") \
   HOOK(cuModuleLoadFatBinary,             ,  2000, code,     load_code,          "module fatCubin") \
-  HOOK(cuModuleUnload,                    ,  2000, memory,   unload_code,        "module") \
+  HOOK(cuModuleGetFunction,               ,  2000, code,     take_late_memory,   "function module name") \
+  HOOK(cuModuleUnload,                    ,  2000, release,  unload_code,        "module") \
   HOOK(cuLibraryLoadData,                 , 12000, code,     load_code,          "library code jitOptions jitValues numJitOptions options values numOptions") \
   HOOK(cuLibraryLoadFromFile,             , 12000, code,     load_code,          "library fileName jitOptions jitValues numJitOptions options values numOptions") \
   HOOK(cuLibraryGetModule,                , 12000, code,     load_code,          "module library") \
-  HOOK(cuLibraryGetKernel,                , 12000, code,     forward,            "kernel library name") \
-  HOOK(cuLibraryUnload,                   , 12000, memory,   unload_code,        "library") \
+  HOOK(cuLibraryGetKernel,                , 12000, code,     take_late_memory,   "kernel library name") \
+  HOOK(cuLibraryUnload,                   , 12000, release,  unload_code,        "library") \
   \
   HOOK(cuMemGetInfo,                      ,  2000, memory,   get_memory_info,    "free total") \
   HOOK(cuMemGetInfo,                   _v2,  3020, memory,   get_memory_info,    "free total") \
@@ -76,38 +77,38 @@ inline constexpr int kNewestKnownCuda = 13050;
   HOOK(cuMemAllocPitch,                   ,  2000, memory,   allocate_pitched,   "dptr pitch width height elementSize") \
   HOOK(cuMemAllocPitch,                _v2,  3020, memory,   allocate_pitched,   "dptr pitch width height elementSize") \
   HOOK(cuMemAllocManaged,                 ,  6000, memory,   allocate_managed,   "dptr bytesize flags") \
-  HOOK(cuMemFree,                         ,  2000, memory,   free_memory,        "dptr") \
-  HOOK(cuMemFree,                      _v2,  3020, memory,   free_memory,        "dptr") \
+  HOOK(cuMemFree,                         ,  2000, release,  free_memory,        "dptr") \
+  HOOK(cuMemFree,                      _v2,  3020, release,  free_memory,        "dptr") \
   HOOK(cuMemAllocHost,                    ,  2000, memory,   allocate_pinned,    "pp bytesize") \
   HOOK(cuMemAllocHost,                 _v2,  3020, memory,   allocate_pinned,    "pp bytesize") \
   HOOK(cuMemHostAlloc,                    ,  2020, memory,   allocate_pinned,    "pp bytesize flags") \
-  HOOK(cuMemFreeHost,                     ,  2000, memory,   free_memory,        "p") \
+  HOOK(cuMemFreeHost,                     ,  2000, release,  free_memory,        "p") \
   HOOK(cuIpcGetMemHandle,                 ,  4010, memory,   get_ipc_handle,     "handle dptr") \
   \
   HOOK(cuArrayCreate,                     ,  2000, memory,   create_array,       "handle descriptor") \
   HOOK(cuArrayCreate,                  _v2,  3020, memory,   create_array,       "handle descriptor") \
   HOOK(cuArray3DCreate,                   ,  2000, memory,   create_array,       "handle descriptor") \
   HOOK(cuArray3DCreate,                _v2,  3020, memory,   create_array,       "handle descriptor") \
-  HOOK(cuArrayDestroy,                    ,  2000, memory,   destroy_array,      "array") \
+  HOOK(cuArrayDestroy,                    ,  2000, release,  destroy_array,      "array") \
   HOOK(cuMipmappedArrayCreate,            ,  5000, memory,   create_array,       "handle descriptor levels") \
-  HOOK(cuMipmappedArrayDestroy,           ,  5000, memory,   destroy_array,      "array") \
+  HOOK(cuMipmappedArrayDestroy,           ,  5000, release,  destroy_array,      "array") \
   \
   STREAM_HOOK(cuMemAllocAsync,            , 11020, memory,   allocate_async,     "dptr bytesize stream") \
   STREAM_HOOK(cuMemAllocFromPoolAsync,    , 11020, memory,   allocate_from_pool, "dptr bytesize pool stream") \
-  STREAM_HOOK(cuMemFreeAsync,             , 11020, memory,   free_async,         "dptr stream") \
+  STREAM_HOOK(cuMemFreeAsync,             , 11020, release,  free_async,         "dptr stream") \
   HOOK(cuMemPoolCreate,                   , 11020, memory,   create_pool,        "pool props") \
-  HOOK(cuMemPoolDestroy,                  , 11020, memory,   destroy_pool,       "pool") \
+  HOOK(cuMemPoolDestroy,                  , 11020, release,  destroy_pool,       "pool") \
   HOOK(cuDeviceGetDefaultMemPool,         , 11020, memory,   get_device_pool,    "pool dev") \
   HOOK(cuDeviceGetMemPool,                , 11020, memory,   get_device_pool,    "pool dev") \
   HOOK(cuMemGetDefaultMemPool,            , 13000, memory,   get_location_pool,  "pool location type") \
   HOOK(cuMemGetMemPool,                   , 13000, memory,   get_location_pool,  "pool location type") \
   \
   HOOK(cuMemCreate,                       , 10020, memory,   create_physical,    "handle size prop flags") \
-  HOOK(cuMemRelease,                      , 10020, memory,   release_physical,   "handle") \
+  HOOK(cuMemRelease,                      , 10020, release,  release_physical,   "handle") \
   HOOK(cuMemRetainAllocationHandle,       , 11000, memory,   retain_physical,    "handle addr") \
   HOOK(cuMemImportFromShareableHandle,    , 10020, memory,   import_physical,    "handle osHandle type") \
   HOOK(cuMemMap,                          , 10020, memory,   map_physical,       "ptr size offset handle flags") \
-  HOOK(cuMemUnmap,                        , 10020, memory,   unmap_physical,     "ptr size") \
+  HOOK(cuMemUnmap,                        , 10020, release,  unmap_physical,     "ptr size") \
   STREAM_HOOK(cuMemMapArrayAsync,         , 11010, memory,   map_array,          "list count stream") \
   \
   HOOK(cuGraphAddMemAllocNode,            , 11040, memory,   add_allocation_node, "node graph dependencies count params") \
@@ -125,10 +126,10 @@ inline constexpr int kNewestKnownCuda = 13050;
   TYPED_STREAM_HOOK(cuStreamBeginCaptureToCig, , 13010, memory, change_capture,  "stream params", CUresult(CUstream, void*)) \
   TYPED_STREAM_HOOK(cuStreamEndCaptureToCig, , 13010, memory, change_capture,    "stream", CUresult(CUstream)) \
   STREAM_HOOK(cuStreamEndCapture,         , 10000, memory,   change_capture,     "stream graph") \
-  HOOK(cuStreamCreate,                    ,  2000, memory,   forward,            "stream flags") \
-  HOOK(cuStreamCreateWithPriority,        ,  5050, memory,   forward,            "stream flags priority") \
-  HOOK(cuStreamDestroy,                   ,  2000, memory,   destroy_stream,     "stream") \
-  HOOK(cuStreamDestroy,                _v2,  4000, memory,   destroy_stream,     "stream")
+  HOOK(cuStreamCreate,                    ,  2000, memory,   take_late_memory,   "stream flags") \
+  HOOK(cuStreamCreateWithPriority,        ,  5050, memory,   take_late_memory,   "stream flags priority") \
+  HOOK(cuStreamDestroy,                   ,  2000, release,  destroy_stream,     "stream") \
+  HOOK(cuStreamDestroy,                _v2,  4000, release,  destroy_stream,     "stream")
 // clang-format on
 
 // A user of the table defines ROW(symbol, base, version, flavour, role, handler, parameters, type).

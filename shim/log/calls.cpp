@@ -80,9 +80,10 @@ diagnosis::Incident incident_of(const Call& call) {
   incident.call = call.hook.base;
   incident.code = call.code;
   if (call.hook.api == Api::driver) incident.driver_code = call.code;
-  if (is_above_driver(call.hook.api)) {
-    incident.driver_code = inner_failures->last_code;
-    incident.refusing_limit = inner_failures->refusing_limit;
+  if (is_above_driver(call.hook.api)) incident.driver_code = inner_failures->last_code;
+  if (call.hook.role == Role::startup) {
+    incident.refusing_limit = own_refusal.limit;
+    incident.awaited = own_refusal.awaited;
   }
   const auto parameters = split(call.hook.parameters, ' ');
   for (std::size_t i = 0; i < call.arguments.size(); ++i) {
@@ -142,13 +143,9 @@ void log_startup_failure(const Call& call) {
   });
 }
 
-// cuDNN gives up by destroying even the streams that it never got, and those failures would hide the real
-// one.
-bool is_clean_up(const Hook& hook) { return contains(hook.base, "Destroy") || contains(hook.base, "Free"); }
-
 void handle_failure(const Call& call) {
   const Hook& hook = call.hook;
-  if (inner_failures != nullptr && hook.api == Api::driver && !is_clean_up(hook)) {
+  if (inner_failures != nullptr && hook.api == Api::driver && hook.role != Role::release) {
     inner_failures->last_code = call.code;
     auto& events = inner_failures->events;
     if (events.size() == kMostInnerFailures) events.erase(events.begin());
@@ -171,20 +168,23 @@ InnerFailures::InnerFailures() : outer_(std::exchange(inner_failures, this)) {}
 
 InnerFailures::~InnerFailures() { inner_failures = outer_; }
 
-void InnerFailures::note_refusal(Bytes limit) {
-  if (inner_failures != nullptr) inner_failures->refusing_limit = limit;
+void begin_startup_call() {
+  if (inner_failures == nullptr) own_refusal = {};
 }
 
 void log_call(const Hook& hook, const void* real, int code,
               std::initializer_list<Argument> arguments) noexcept {
   const Call call{hook, real, code, arguments};
-  const Uncancellable uncancellable;
+  const bool is_shown = session().log.shows(LogLevel::debug);
+  const bool has_failed = hook.role != Role::query && code != 0;
+  std::optional<Uncancellable> uncancellable;
+  if (is_shown || has_failed) uncancellable.emplace();
   try {
-    if (session().log.shows(LogLevel::debug)) session().log.write(call.event(LogLevel::debug, "call"));
+    if (is_shown) session().log.write(call.event(LogLevel::debug, "call"));
     if (hook.role == Role::startup) remember(call);
     if (hook.role == Role::code && code == 0)
       history().has_loaded_code.store(true, std::memory_order_relaxed);
-    if (hook.role != Role::query && code != 0) handle_failure(call);
+    if (has_failed) handle_failure(call);
   } catch (const std::exception&) {  // Out of host memory: the caller still gets its code.
   }
 }

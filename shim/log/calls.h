@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <initializer_list>
+#include <optional>
 #include <type_traits>
 #include <vector>
 
@@ -36,15 +37,22 @@ class InnerFailures {
   InnerFailures& operator=(const InnerFailures&) = delete;
   ~InnerFailures();
 
-  static void note_refusal(Bytes limit);
-
   std::vector<Event> events;
   int last_code = 0;
-  std::optional<Bytes> refusing_limit;
 
  private:
   InnerFailures* outer_;
 };
+
+// What gpuguard itself has turned down during this thread's start-up call.
+struct OwnRefusal {
+  std::optional<Bytes> limit;
+  Bytes awaited = 0;  // in vain, under GPUGUARD_WAIT
+};
+[[gnu::tls_model("initial-exec")]] inline constinit thread_local OwnRefusal own_refusal{};
+
+// One that is made inside another continues it.
+void begin_startup_call();
 
 void log_call(const Hook& hook, const void* real, int code,
               std::initializer_list<Argument> arguments) noexcept;

@@ -167,11 +167,20 @@ void create_map_release_unmap(State& state) {
 }
 BENCHMARK(create_map_release_unmap)->Arg(1000)->Arg(100'000);
 
-void refusal(State& state) {
+void refuse(State& state, std::size_t size) {
   CUdeviceptr block = 0;
-  repeat(state, [&] {
-    return static_cast<int>(CU(cuMemAlloc_v2)(&block, std::size_t{1} << 41) != CUDA_ERROR_OUT_OF_MEMORY);
-  });
+  repeat(state,
+         [&] { return static_cast<int>(CU(cuMemAlloc_v2)(&block, size) != CUDA_ERROR_OUT_OF_MEMORY); });
+}
+
+void refusal_above_the_limit(State& state) { refuse(state, std::size_t{1} << 41); }
+BENCHMARK(refusal_above_the_limit);
+
+void refusal(State& state) {
+  constexpr std::size_t kSize = 4096 * kMiB;
+  for (CUdeviceptr block = 0; CU(cuMemAlloc_v2)(&block, kSize) == CUDA_SUCCESS;) {
+  }
+  refuse(state, kSize);
 }
 BENCHMARK(refusal);
 

@@ -66,8 +66,22 @@ INSTANTIATE_TEST_SUITE_P(Cap, EachPath,
 
 class Mix : public Cap, public testing::WithParamInterface<unsigned> {
  protected:
-  // One call may pass the limit for a moment, so the card is read only while none is under way.
-  void churn(unsigned seed, std::vector<Free>& held) {
+  // Returns what the threads still hold. `judge` runs now and then, while no call is under way, since one
+  // call may pass the limit for a moment.
+  std::vector<Free> churn_on_four_threads(std::size_t most_held,
+                                          const std::function<void(const Path&)>& judge) {
+    std::array<std::vector<Free>, 4> held;
+    std::vector<std::thread> threads;
+    for (unsigned i = 0; i < held.size(); ++i)
+      threads.emplace_back([&, i] { churn(GetParam() * 10 + i, held.at(i), most_held, judge); });
+    for (std::thread& thread : threads) thread.join();
+    std::vector<Free> all;
+    for (auto& some : held) all.insert(all.end(), some.begin(), some.end());
+    return all;
+  }
+
+ private:
+  void churn(unsigned seed, std::vector<Free>& held, std::size_t most_held, const auto& judge) {
     std::mt19937 random(seed);
     EXPECT_CU(cuCtxSetCurrent(context_));
     for (int step = 0; step < 600 && !HasFailure(); ++step) {
@@ -77,7 +91,7 @@ class Mix : public Cap, public testing::WithParamInterface<unsigned> {
       const bool is_left_out =
           (path.needs_simulator && !is_simulated()) || (&path == &path_named("managed") && !touches_managed_);
       std::shared_lock working(pause_);
-      if (random() % 5 < 2 && !held.empty()) {
+      if ((random() % 5 < 2 && !held.empty()) || held.size() == most_held) {
         std::swap(held[random() % held.size()], held.back());
         held.back()();
         held.pop_back();
@@ -90,12 +104,11 @@ class Mix : public Cap, public testing::WithParamInterface<unsigned> {
       working.unlock();
       if (step % 4 != 0) continue;
       const std::unique_lock reading(pause_);
-      EXPECT_LE(on_card(), most()) << path.name;
+      judge(path);
     }
     EXPECT_CU(cuStreamSynchronize(CU_STREAM_PER_THREAD));
   }
 
- private:
   std::shared_mutex pause_;
 };
 
@@ -104,16 +117,29 @@ TEST_P(Mix, OfEveryPathAcrossThreads) {
   touches_managed_ = GetParam() < 4;
   start();
   const Size free_at_start = shown_free();
-  std::array<std::vector<Free>, 4> held;
-  std::vector<std::thread> threads;
-  for (unsigned i = 0; i < held.size(); ++i)
-    threads.emplace_back([&, i] { churn(GetParam() * 10 + i, held.at(i)); });
-  for (std::thread& thread : threads) thread.join();
+  auto held =
+      churn_on_four_threads(SIZE_MAX, [&](const Path& last) { EXPECT_LE(on_card(), most()) << last.name; });
+  fill(path_named("plain"), held);
+  expect_everything_back(held, free_at_start);
+}
 
-  std::vector<Free> all;
-  for (auto& some : held) all.insert(all.end(), some.begin(), some.end());
-  fill(path_named("plain"), all);
-  expect_everything_back(all, free_at_start);
+// The control: with no limit every call goes straight to the driver, so a failure here is not gpuguard's.
+// In odd runs, the test itself makes the calls that gpuguard makes before a refusal.
+TEST_P(Mix, OnTheDriverAlone) {
+  unsetenv("GPUGUARD_LIMIT");
+  start();
+  const std::jthread trimmer([&](const std::stop_token& stop) {
+    CUmemoryPool pool = nullptr;
+    EXPECT_CU(cuCtxSetCurrent(context_));
+    EXPECT_CU(cuDeviceGetMemPool(&pool, 0));
+    while (GetParam() % 2 == 1 && !stop.stop_requested() && !HasFailure()) {
+      if (cuStreamQuery(nullptr) == CUDA_SUCCESS) EXPECT_CU(cuStreamSynchronize(nullptr));
+      EXPECT_CU(cuMemPoolTrimTo(pool, 0));
+      EXPECT_CU(cuDeviceGraphMemTrim(0));
+      std::this_thread::sleep_for(std::chrono::milliseconds(1));
+    }
+  });
+  for (const Free& free : churn_on_four_threads(16, [](const Path&) {})) free();
 }
 
 INSTANTIATE_TEST_SUITE_P(Cap, Mix, testing::Range(0U, 10U));
@@ -191,6 +217,17 @@ TEST_F(Cap, SizesThatWouldWrapAreRefused) {
   EXPECT_REFUSED(cuMemAlloc(&block, SIZE_MAX));
   EXPECT_REFUSED(cuMemAllocAsync(&block, SIZE_MAX - 1, nullptr));
   EXPECT_REFUSED(cuMemAllocPitch(&block, &pitch, Size{1} << 32, Size{1} << 32, 4));
+}
+
+TEST_F(Cap, ARequestAboveTheWholeLimitLeavesPoolsAlone) {
+  start();
+  path_named("own_pool").take(256 * kMiB)();
+  ASSERT_CU(cuStreamSynchronize(nullptr));
+  const Size before = on_card();
+  EXPECT_EQ(path_named("plain").take(kLimit + 1), nullptr);
+  EXPECT_NEAR(on_card(), before, tolerance());
+  EXPECT_EQ(path_named("plain").take(kLimit), nullptr);
+  EXPECT_NEAR(on_card(), before - 256 * kMiB, tolerance());
 }
 
 TEST_F(Cap, BadArgumentsGetTheDriversOwnAnswer) {

@@ -32,7 +32,15 @@ class Implicit : public Card, public testing::WithParamInterface<Machine> {
     ASSERT_CU(cuModuleGetFunction(&kernel, module, "touch"));
     shown_free();  // so that it is not the load that has the launch measured
     ASSERT_CU(cuLaunchKernel(kernel, 1, 1, 1, 1, 1, 1, 0, nullptr, nullptr, nullptr));
-    std::this_thread::sleep_for(std::chrono::milliseconds(120));
+    await_measurement();
+  }
+
+  static void await_measurement() { std::this_thread::sleep_for(std::chrono::milliseconds(120)); }
+
+  static std::vector<CUstream> create_streams(std::size_t count) {
+    std::vector<CUstream> streams(count);
+    for (CUstream& stream : streams) EXPECT_CU(cuStreamCreate(&stream, CU_STREAM_NON_BLOCKING));
+    return streams;
   }
 };
 
@@ -77,6 +85,54 @@ TEST_P(Implicit, ALibraryCountsFromItsFirstUse) {
   expect_books_agree();
   ASSERT_CU(cuLibraryGetModule(&module, library));
   EXPECT_NEAR(shown_free(), free_at_start - 200 * kMiB, tolerance());
+}
+
+// This is how the CUDA runtime starts a kernel under lazy loading.
+TEST_P(Implicit, CodeThatALaunchLoadsIsNoticed) {
+  start();
+  const Size free_at_start = shown_free();
+  CUlibrary library = nullptr;
+  CUkernel kernel = nullptr;
+  ASSERT_CU(cuLibraryLoadData(&library, ptx_with(100 * kMiB, 16).c_str(), nullptr, nullptr, 0, nullptr,
+                              nullptr, 0));
+  ASSERT_CU(cuLibraryGetKernel(&kernel, library, "touch"));
+  ASSERT_CU(
+      cuLaunchKernel(reinterpret_cast<CUfunction>(kernel), 1, 1, 1, 1, 1, 1, 0, nullptr, nullptr, nullptr));
+  ASSERT_NE(path_named("plain").take(64 * kMiB), nullptr);
+  await_measurement();
+  EXPECT_NEAR(shown_free(), free_at_start - 164 * kMiB, tolerance());
+}
+
+TEST_P(Implicit, StreamsCountWhileTheyLive) {
+  start();
+  const Size before = on_card();
+  const auto streams = create_streams(200);
+  EXPECT_GT(on_card(), before + 64 * kMiB);
+  await_measurement();
+  expect_books_agree();
+  for (CUstream stream : streams) ASSERT_CU(cuStreamDestroy(stream));
+  await_measurement();
+  expect_books_agree();
+}
+
+TEST_P(Implicit, ANeighbourIsNotTakenForStreams) {
+  NEEDS_SIMULATOR();
+  const Neighbour neighbour;
+  neighbour.take(kGiB);
+  start();
+  const Size free_at_start = shown_free();
+  neighbour.take(100 * kMiB);
+  await_measurement();
+  const auto streams = create_streams(200);
+  await_measurement();
+  EXPECT_EQ(shown_free(), free_at_start - 200 * (560 * kKiB));
+  for (CUstream stream : streams) ASSERT_CU(cuStreamDestroy(stream));
+  await_measurement();
+  EXPECT_EQ(shown_free(), free_at_start);
+  create_streams(1);
+  neighbour.take(kGiB);
+  await_measurement();
+  EXPECT_NEAR(shown_free(), free_at_start, kMiB);
 }
 
 TEST_P(Implicit, LocalMemoryThatALaunchTakesIsNoticed) {

@@ -9,7 +9,7 @@ import time
 from functools import partial
 
 from cases import SKIPPED, compiled, main, need
-from harness import GIB, MIB, script
+from harness import GIB, LIBRARY, MIB, SIMULATOR, script
 
 LIMIT = 4 * GIB
 TOLERANCE = max(LIMIT // 100, 32 * MIB)
@@ -56,6 +56,11 @@ for size in 256 * MIB, 20 * MIB, 2 * MIB:
 """
 
 
+FILL_WITH_PYTORCH = filling(
+    "torch.empty(size, dtype=torch.uint8, device='cuda')", "torch.cuda.OutOfMemoryError"
+)
+
+
 def expect_full(used):
     print(f"fact: {sys.argv[1]} ends {(used - LIMIT) / MIB:+.0f} MiB from its limit")
     assert LIMIT * 0.95 <= used <= LIMIT + TOLERANCE
@@ -64,8 +69,22 @@ def expect_full(used):
 def pytorch(allocator, machine):
     code = f"assert torch.cuda.get_device_properties(0).total_memory == {LIMIT}\n"
     code += "x = torch.rand(8, 3, 64, 64, device='cuda'); torch.nn.Conv2d(3, 8, 3).cuda()(x).sum().item()\n"
-    code += filling("torch.empty(size, dtype=torch.uint8, device='cuda')", "torch.cuda.OutOfMemoryError")
+    code += FILL_WITH_PYTORCH
     expect_full(watch(machine, "torch", code, PYTORCH_CUDA_ALLOC_CONF=allocator)[0])
+
+
+def pytorch_without_nvml(machine):
+    """As on a Jetson or in WSL2. Training loads kernels and makes streams, which no allocation call shows."""
+    code = """
+layer = torch.nn.TransformerEncoderLayer(64, 4, 128).cuda()
+layer(torch.nn.Conv1d(8, 8, 1).cuda()(torch.rand(16, 8, 64, device='cuda'))).sum().backward()
+torch.optim.Adam(layer.parameters()).step(), torch.cuda.Stream(), torch.cuda.synchronize()
+import time; time.sleep(0.2)
+"""
+    code += FILL_WITH_PYTORCH
+    # The simulator's NVML, which does not start under this trait, takes the real one's name.
+    preload = f"{LIBRARY}:{SIMULATOR}/libnvidia-ml.so.1"
+    expect_full(watch(machine, "torch", code, LD_PRELOAD=preload, GPUSIM_TRAITS="no-nvml")[0])
 
 
 def pytorch_graph_capture(allocator, machine):
@@ -189,8 +208,9 @@ if __name__ == '__main__':
 
 def a_shared_tensor_counts_once(machine):
     need("torch")
-    fill = filling("torch.empty(size, dtype=torch.uint8, device='cuda')", "torch.cuda.OutOfMemoryError")
-    rest = textwrap.indent(f"{fill}print('finished', flush=True), input(), tensors.put(None)", "    ")
+    rest = textwrap.indent(
+        f"{FILL_WITH_PYTORCH}print('finished', flush=True), input(), tensors.put(None)", "    "
+    )
     (machine.folder / "share.py").write_text(f"from client import *{SHARING}{rest}")
     expect_full(use_at_the_end(machine, [sys.executable, machine.folder / "share.py"])[0])
 
@@ -236,6 +256,7 @@ CASES = {
     "pytorch": partial(pytorch, "backend:native"),
     "pytorch_expandable": partial(pytorch, "expandable_segments:True"),
     "pytorch_async": partial(pytorch, "backend:cudaMallocAsync"),
+    "pytorch_without_nvml": pytorch_without_nvml,
     "pytorch_graph": partial(pytorch_graph_capture, "backend:native"),
     "pytorch_graph_async": partial(pytorch_graph_capture, "backend:cudaMallocAsync"),
     "runtime_contexts": runtime_contexts,

@@ -81,6 +81,10 @@ CUresult cuLibraryGetModule(CUmodule* module, CUlibrary library) {
   });
 }
 
+CUresult cuLibraryGetKernel(CUkernel* kernel, CUlibrary library, const char* /*name*/) {
+  return call(__func__, [&] { store(kernel, reinterpret_cast<CUkernel>(library)); });
+}
+
 CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char* /*name*/) {
   return call(__func__, [&] { store(function, reinterpret_cast<CUfunction>(module)); });
 }
@@ -91,7 +95,8 @@ CUresult cuLaunchKernel(CUfunction function, unsigned /*grid_x*/, unsigned /*gri
                         CUstream /*stream*/, void** /*parameters*/, void** /*extra*/) {
   return call(__func__, [&] {
     require(function != nullptr, CUDA_ERROR_INVALID_HANDLE);
-    const CUmod_st& module = *reinterpret_cast<CUmodule>(function);
+    CUmod_st& module = *reinterpret_cast<CUmodule>(function);
+    put_on_card(module);
     const Size needed = module.local_size;
     if (module.calls_malloc) make_heap(current_context());
     if (needed > current_context()->limits[CU_LIMIT_STACK_SIZE])

@@ -8,6 +8,8 @@
 namespace gpusim {
 namespace {
 
+constexpr Size kStreamSize = Size{560} << 10;
+
 constinit thread_local CUstreamCaptureMode thread_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
 
 bool is_waiting(CUstream stream) {
@@ -76,6 +78,8 @@ CUresult synchronize(const char* symbol, auto list_streams) {
 
 CUresult create(const char* symbol, CUstream* stream, unsigned flags) {
   return call(symbol, [&] {
+    require(stream != nullptr);
+    resize_implicit(current_context(), 0, kStreamSize);
     store(stream, new CUstream_st{current_context(), (flags & CU_STREAM_NON_BLOCKING) == 0});
     state().streams.insert(*stream);
   });
@@ -119,6 +123,7 @@ CUresult cuStreamDestroy_v2(CUstream stream) {
     state().capturing.erase(stream);
     stream->queued_frees.clear();  // As on a card, these blocks then last as long as their context.
     observe(stream);
+    if (stream->context->is_live) resize_implicit(stream->context, kStreamSize, 0);
     delete stream;
   });
 }
