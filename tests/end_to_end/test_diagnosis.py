@@ -190,6 +190,7 @@ UNKNOWN = {
     "a compat library on a data-centre card": (compat("595.45.04"), failing(999) | COMPAT_FIRST, START),
     "versions that differ only in spelling": ({"/proc/driver/nvidia/version": banner("580.65.6")}, failing(999), START),
     "a cuDNN error with memory to spare": ({}, failing(4000, "cudnnCreate"), CUDNN),
+    "the same after a refusal that is past": ({}, failing(4000, "cudnnCreate") | {"limit": "2G"}, "start(); allocate(4 * GIB); " + CUDNN),
 }
 # fmt: on
 

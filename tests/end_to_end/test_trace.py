@@ -156,6 +156,31 @@ def test_bad_input_gets_its_line_number_and_loses_nothing(machine, trace, spoil,
     assert [path.read_text() for path in machine.folder.glob("page.html*")] == ["earlier"]
 
 
+def test_a_page_behind_a_link_is_replaced_only_by_a_whole_one(machine, trace):
+    page, link = machine.folder / "page.html", machine.folder / "latest.html"
+    page.write_text("earlier"), link.symlink_to(page.name), (machine.folder / "bad").write_text("nonsense")
+    machine.gpuguard("report", "bad", "-o", link, status=125)
+    assert page.read_text() == "earlier"
+    report(machine, trace, "-o", link)
+    assert link.is_symlink()
+    assert page.read_text().endswith("</html>\n")
+    assert "</html>" in report(machine, trace, "-o", "/dev/stdout")
+
+
+def test_one_file_cannot_be_both_outputs(machine, trace):
+    assert "both name x" in machine.gpuguard("report", trace, "-o", "x", "--perfetto", "x", status=125).err
+
+
+def test_more_traces_than_the_usual_limit_of_open_files(machine):
+    machine.python(
+        "for _ in range(40): os.wait() if os.fork() else os._exit(start() or allocate(MIB))",
+        trace="t%p",
+        GPUSIM_CONTEXT="2M",
+    )
+    summary = machine.run(["sh", "-c", f"ulimit -Sn 20 && {COMMAND} report t[0-9]*"], LD_PRELOAD=None).out
+    assert "40 processes" in summary
+
+
 def test_a_newer_format_asks_for_an_upgrade(machine, trace):
     trace.write_text(trace.read_text().replace('"version":1', '"version":2'))
     assert "upgrade gpuguard" in machine.gpuguard("report", trace, status=125).err

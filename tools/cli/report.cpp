@@ -1,4 +1,5 @@
 #include <fmt/format.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 #include <cstdio>
@@ -21,16 +22,31 @@ struct Options {
   std::string perfetto;
 };
 
+// Such as /dev/stdout, which may lead to a plain file that is being written already.
+bool is_stream(const std::string& path) {
+  return std::filesystem::is_other(path) || path.starts_with("/dev/fd/") || path.starts_with("/dev/std") ||
+         path.starts_with("/proc/");
+}
+
+// A large job leaves a trace for each process, and they are read side by side.
+void allow_many_files() {
+  rlimit files{};
+  getrlimit(RLIMIT_NOFILE, &files);
+  files.rlim_cur = files.rlim_max;
+  setrlimit(RLIMIT_NOFILE, &files);
+}
+
 // Takes its file's place only when it is complete, so that bad input loses nothing.
 class Output {
  public:
   explicit Output(const std::string& path)
-      : path_(path), is_special_(std::filesystem::is_other(path) || std::filesystem::is_symlink(path)) {
+      : is_stream_(is_stream(path)),
+        path_(is_stream_ ? path : std::filesystem::weakly_canonical(path).string()) {
     std::string start(256, '\0');
     if (std::filesystem::is_regular_file(path)) std::ifstream(path).read(start.data(), std::ssize(start));
     if (contains(start, fmt::format(R"("format":"{}")", kTraceFormat)))
       throw Failure(path + " is a trace, and will not be overwritten");
-    stream.open(is_special_ ? path : draft());
+    stream.open(is_stream_ ? path : draft());
     if (!stream) throw std::system_error(errno, std::generic_category(), "cannot write " + path);
   }
   Output(const Output&) = delete;
@@ -40,7 +56,7 @@ class Output {
   void commit() {
     stream.close();
     if (!stream) throw std::system_error(errno, std::generic_category(), "cannot write " + path_);
-    if (!is_special_) std::filesystem::rename(draft(), path_);
+    if (!is_stream_) std::filesystem::rename(draft(), path_);
   }
 
   std::ofstream stream;
@@ -48,8 +64,8 @@ class Output {
  private:
   [[nodiscard]] std::string draft() const { return fmt::format("{}.{}.partial", path_, getpid()); }
 
+  bool is_stream_;
   std::string path_;
-  bool is_special_;
 };
 
 class Progress {
@@ -71,6 +87,9 @@ class Progress {
 };
 
 void write_report(const Options& options) {
+  if (!options.page.empty() && options.page == options.perfetto)
+    throw Failure("--output and --perfetto both name " + options.page);
+  allow_many_files();
   std::optional<Output> page;
   std::optional<Output> exported;
   std::optional<report::PerfettoWriter> perfetto;
