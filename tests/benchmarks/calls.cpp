@@ -222,6 +222,14 @@ void module_load_unload(State& state) {
 }
 BENCHMARK(module_load_unload);
 
+void get_function(State& state) {
+  CUmodule module = nullptr;
+  CUfunction kernel = nullptr;
+  CU(cuModuleLoadData)(&module, kIdleKernel);
+  repeat(state, [&] { return CU(cuModuleGetFunction)(&kernel, module, "kernel"); });
+}
+BENCHMARK(get_function);
+
 void primary_retain_release(State& state) {
   repeat(state, [] {
     return CU(cuDevicePrimaryCtxRetain)(&context, 0) != CUDA_SUCCESS ? 1

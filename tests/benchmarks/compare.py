@@ -70,10 +70,7 @@ def cases(environment):
         yield re.sub(r"/(\w+_time|iterations:\d+)", "", case), partial(time_call, case)
     for case in "alloc_free/1000", "alloc_free_20_mib/1000":
         yield f"{case}/processes:2", partial(time_beside_a_twin, case)
-    yield (
-        "/bin/true",
-        lambda environment: min(time_processes(["/bin/true"], 1, environment) for _ in range(200)),
-    )
+    yield "/bin/true", partial(time_processes, ["/bin/true"], 1)
     yield (
         "16 starts, 100 ms contexts",
         lambda environment: time_processes(PROBE, 16, environment | {"GPUSIM_CONTEXT_MS": "100"}),
@@ -143,7 +140,8 @@ def main():
             if not re.search(arguments.only, name):
                 continue
             # The sides take turns, so that a busy moment hits them alike.
-            rounds = [[measure(side) for side in sides.values()] for _ in range(arguments.rounds)]
+            turns = arguments.rounds * (500 if name == "/bin/true" else 1)
+            rounds = [[measure(side) for side in sides.values()] for _ in range(turns)]
             bare, *others = (None if None in times else min(times) for times in zip(*rounds, strict=True))
             added = [None if total is None else total - bare for total in others]
             if added[0] is None:
