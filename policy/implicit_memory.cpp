@@ -11,6 +11,8 @@ constexpr Bytes kLargestModule = 512 * kMiB;
 constexpr Bytes kMostCode = kGiB;
 constexpr std::int64_t kLargestLateChange = 256 * kMiB;
 constexpr std::int64_t kMostLate = 512 * kMiB;
+// There the figure also falls with every file that is read, so the estimate would often reach its bound.
+constexpr std::int64_t kMostLateIfIntegrated = 128 * kMiB;
 
 const ProcessUse* find(std::span<const ProcessUse> list, unsigned pid) {
   const auto found = std::ranges::find(list, pid, &ProcessUse::pid);
@@ -51,9 +53,10 @@ Bytes estimate_code(Bytes code_before, Bytes drop) {
   return std::min(code_before + std::min(drop, kLargestModule), kMostCode);
 }
 
-Bytes estimate_late(Bytes late_before, std::int64_t change) {
+Bytes estimate_late(Bytes late_before, std::int64_t change, bool is_integrated) {
   if (std::abs(change) > kLargestLateChange) return late_before;  // a neighbour's doing
-  return std::clamp<std::int64_t>(static_cast<std::int64_t>(late_before) + change, 0, kMostLate);
+  return std::clamp<std::int64_t>(static_cast<std::int64_t>(late_before) + change, 0,
+                                  is_integrated ? kMostLateIfIntegrated : kMostLate);
 }
 
 }  // namespace gpuguard

@@ -48,6 +48,6 @@ Bytes estimate_context(std::optional<Bytes> drop, Bytes unexplained_use, Bytes c
 Bytes estimate_code(Bytes code_before, Bytes drop);
 
 // What its streams and lazily loaded kernels cost, after a while in which the card's use changed by `change`.
-Bytes estimate_late(Bytes late_before, std::int64_t change);
+Bytes estimate_late(Bytes late_before, std::int64_t change, bool is_integrated);
 
 }  // namespace gpuguard

@@ -105,7 +105,8 @@ void notice_late_memory(Context& current, Bytes in_use_on_card) {
   Card& card = *current.card;
   Budget& budget = card.budget;
   const auto unexplained = [&] {
-    const Bytes explained = budget.used_by_job() - budget.held(Kind::implicit) + card.estimated;
+    const Bytes explained =
+        budget.used_by_job(/*forgets_the_dead=*/true) - budget.held(Kind::implicit) + card.estimated;
     return static_cast<std::int64_t>(in_use_on_card - explained);
   };
   // The card takes managed pages at any time, and they are charged already.
@@ -113,7 +114,8 @@ void notice_late_memory(Context& current, Bytes in_use_on_card) {
       budget.held(Kind::managed) + budget.held(Kind::paged) + budget.held(Kind::managed_pool) == 0;
   if (card.late_memory_due_ms && is_telling && card.unexplained && current.is_live) {
     Estimates estimates = current.estimates;
-    estimates.late = estimate_late(estimates.late, unexplained() - *card.unexplained);
+    estimates.late =
+        estimate_late(estimates.late, unexplained() - *card.unexplained, card.facts.is_integrated);
     set_estimates(current, estimates);
   }
   if (card.late_memory_due_ms <= coarse_time_ms()) card.late_memory_due_ms.reset();
