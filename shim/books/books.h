@@ -87,6 +87,7 @@ struct Books {
   // Calls under way that may free memory which is still charged.
   std::atomic<int> releases_under_way = 0;
 
+  std::uint64_t streams_destroyed = 0;  // and not yet replaced
   std::map<const void*, const Context*> captures;
   std::atomic<bool> is_capturing = false;
   std::vector<Queue> freeing_queues;

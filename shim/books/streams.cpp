@@ -1,5 +1,7 @@
 #include "shim/books/streams.h"
 
+#include "shim/books/meter.h"
+
 namespace gpuguard {
 namespace {
 
@@ -13,6 +15,17 @@ const void* capture_key(CUstream stream) {
 Context* context_of(CUstream stream) {
   CUcontext handle = nullptr;
   return driver().cuStreamGetCtx(stream, &handle) == CUDA_SUCCESS ? context_of(handle) : current_context();
+}
+
+void count_new_stream() {
+  const Locked locked(books().lock);
+  if (std::exchange(books().streams_destroyed, minus(books().streams_destroyed, 1)) != 0) return;
+  for (Card* card = books().cards; card != nullptr; card = card->next) measure_soon(*card);
+}
+
+void count_destroyed_stream() {
+  const Locked locked(books().lock);
+  ++books().streams_destroyed;
 }
 
 bool is_capturing(CUstream stream) {

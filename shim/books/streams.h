@@ -15,6 +15,11 @@ inline CUstream meant_by(CUstream stream) {
 // Null if the driver does not accept the stream.
 Context* context_of(CUstream stream);
 
+// PyTorch makes 128 streams at once, so more than ever before has the next hook measure. A program that keeps
+// replacing its streams is spared that.
+void count_new_stream();
+void count_destroyed_stream();
+
 bool is_capturing(CUstream stream);
 
 // Lets this thread make calls that a capture in global mode would count as unsafe.

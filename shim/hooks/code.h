@@ -1,5 +1,4 @@
-// Calls that change a context's implicit memory: loading code, making streams, and setting its stack and heap
-// limits.
+// Calls that change a context's implicit memory: loading code, and its stack and heap limits.
 #pragma once
 
 #include "shim/books/estimates.h"
@@ -20,7 +19,7 @@ CUresult unload_code(auto real, auto code) {
   return result;
 }
 
-CUresult take_late_memory(auto real, auto... args) {
+CUresult look_up_kernel(auto real, auto... args) {
   expect_late_memory();
   return real(args...);
 }

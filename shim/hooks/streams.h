@@ -1,4 +1,4 @@
-// Streams are watched so that our own calls never touch one that is capturing or destroyed.
+// Streams cost a little memory, and our own calls must never touch one that is capturing or destroyed.
 #pragma once
 
 #include "shim/books/estimates.h"
@@ -16,11 +16,20 @@ CUresult change_capture(auto real, CUstream stream, auto... rest) {
   return result;
 }
 
+CUresult create_stream(auto real, CUstream* stream, auto... options) {
+  expect_late_memory();
+  const CUresult result = real(stream, options...);
+  if (result == CUDA_SUCCESS) count_new_stream();
+  return result;
+}
+
 CUresult destroy_stream(auto real, CUstream stream) {
   expect_late_memory();
   stop_watching(stream);
   forget_capture(stream);
-  return real(stream);
+  const CUresult result = real(stream);
+  if (result == CUDA_SUCCESS) count_destroyed_stream();
+  return result;
 }
 
 }  // namespace gpuguard::hooks

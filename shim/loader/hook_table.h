@@ -57,12 +57,12 @@ inline constexpr int kNewestKnownCuda = 13050;
   HOOK(cuModuleLoadData,                  ,  2000, code,     load_code,          "module image") \
   HOOK(cuModuleLoadDataEx,                ,  2010, code,     load_code,          "module image numOptions options values") \
   HOOK(cuModuleLoadFatBinary,             ,  2000, code,     load_code,          "module fatCubin") \
-  HOOK(cuModuleGetFunction,               ,  2000, code,     take_late_memory,   "function module name") \
+  HOOK(cuModuleGetFunction,               ,  2000, code,     look_up_kernel,     "function module name") \
   HOOK(cuModuleUnload,                    ,  2000, release,  unload_code,        "module") \
   HOOK(cuLibraryLoadData,                 , 12000, code,     load_code,          "library code jitOptions jitValues numJitOptions options values numOptions") \
   HOOK(cuLibraryLoadFromFile,             , 12000, code,     load_code,          "library fileName jitOptions jitValues numJitOptions options values numOptions") \
   HOOK(cuLibraryGetModule,                , 12000, code,     load_code,          "module library") \
-  HOOK(cuLibraryGetKernel,                , 12000, code,     take_late_memory,   "kernel library name") \
+  HOOK(cuLibraryGetKernel,                , 12000, code,     look_up_kernel,     "kernel library name") \
   HOOK(cuLibraryUnload,                   , 12000, release,  unload_code,        "library") \
   \
   HOOK(cuMemGetInfo,                      ,  2000, memory,   get_memory_info,    "free total") \
@@ -126,8 +126,8 @@ inline constexpr int kNewestKnownCuda = 13050;
   TYPED_STREAM_HOOK(cuStreamBeginCaptureToCig, , 13010, memory, change_capture,  "stream params", CUresult(CUstream, void*)) \
   TYPED_STREAM_HOOK(cuStreamEndCaptureToCig, , 13010, memory, change_capture,    "stream", CUresult(CUstream)) \
   STREAM_HOOK(cuStreamEndCapture,         , 10000, memory,   change_capture,     "stream graph") \
-  HOOK(cuStreamCreate,                    ,  2000, memory,   take_late_memory,   "stream flags") \
-  HOOK(cuStreamCreateWithPriority,        ,  5050, memory,   take_late_memory,   "stream flags priority") \
+  HOOK(cuStreamCreate,                    ,  2000, memory,   create_stream,      "stream flags") \
+  HOOK(cuStreamCreateWithPriority,        ,  5050, memory,   create_stream,      "stream flags priority") \
   HOOK(cuStreamDestroy,                   ,  2000, release,  destroy_stream,     "stream") \
   HOOK(cuStreamDestroy,                _v2,  4000, release,  destroy_stream,     "stream")
 // clang-format on

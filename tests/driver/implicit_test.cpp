@@ -108,7 +108,6 @@ TEST_P(Implicit, StreamsCountWhileTheyLive) {
   const Size before = on_card();
   const auto streams = create_streams(200);
   EXPECT_GT(on_card(), before + 64 * kMiB);
-  await_measurement();
   expect_books_agree();
   for (CUstream stream : streams) ASSERT_CU(cuStreamDestroy(stream));
   await_measurement();

@@ -156,7 +156,7 @@ TEST_F(Graphs, NodesThatShareMemoryAreNotSummed) {
     }
   });
   for (int launch = 0; launch < 3; ++launch) EXPECT_CU(cuGraphLaunch(graph, stream));
-  EXPECT_NEAR(shown_free(), kLimit - on_card(), tolerance() + kMiB);  // The stream may not be measured yet.
+  EXPECT_NEAR(shown_free(), kLimit - on_card(), tolerance());
 }
 
 TEST_F(Graphs, OneThatDoesNotFitIsRefusedAtLaunch) {

@@ -26,7 +26,8 @@ def test_the_example_meets_its_cap_and_recovers(machine, allocator):
     )
     assert "the card has 4096 MiB" in result.out
     assert "OutOfMemoryError after 3712 MiB" in result.out
-    assert "recovered: one tensor of 3416 MiB" in result.out
+    streams = 128 * 560 / 1024 if "Async" in allocator else 0
+    assert f"recovered: one tensor of {int((4096 - 300 - streams) * 0.9)} MiB" in result.out
     assert 4096 * 0.95 <= int(result.words[-1]) <= 4096
     assert {event["call"] for event in result.events("refused")} == {ALLOCATORS[allocator]}
 
