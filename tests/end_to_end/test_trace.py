@@ -167,6 +167,13 @@ def test_a_page_behind_a_link_is_replaced_only_by_a_whole_one(machine, trace):
     assert "</html>" in report(machine, trace, "-o", "/dev/stdout")
 
 
+def test_a_link_to_a_page_that_is_not_there_yet_stays_a_link(machine, trace):
+    (link := machine.folder / "latest.html").symlink_to("page.html")
+    report(machine, trace, "-o", link)
+    assert link.is_symlink()
+    assert (machine.folder / "page.html").read_text().endswith("</html>\n")
+
+
 def test_one_file_cannot_be_both_outputs(machine, trace):
     assert "both name x" in machine.gpuguard("report", trace, "-o", "x", "--perfetto", "x", status=125).err
 

@@ -22,10 +22,10 @@ struct Options {
   std::string perfetto;
 };
 
-// Such as /dev/stdout, which may lead to a plain file that is being written already.
-bool is_stream(const std::string& path) {
+// /dev/stdout may lead to a plain file that is being written already. A link to nothing has nothing to lose.
+bool is_written_in_place(const std::string& path) {
   return std::filesystem::is_other(path) || path.starts_with("/dev/fd/") || path.starts_with("/dev/std") ||
-         path.starts_with("/proc/");
+         path.starts_with("/proc/") || (std::filesystem::is_symlink(path) && !std::filesystem::exists(path));
 }
 
 // A large job leaves a trace for each process, and they are read side by side.
@@ -40,13 +40,13 @@ void allow_many_files() {
 class Output {
  public:
   explicit Output(const std::string& path)
-      : is_stream_(is_stream(path)),
-        path_(is_stream_ ? path : std::filesystem::weakly_canonical(path).string()) {
+      : is_in_place_(is_written_in_place(path)),
+        path_(is_in_place_ ? path : std::filesystem::weakly_canonical(path).string()) {
     std::string start(256, '\0');
     if (std::filesystem::is_regular_file(path)) std::ifstream(path).read(start.data(), std::ssize(start));
     if (contains(start, fmt::format(R"("format":"{}")", kTraceFormat)))
       throw Failure(path + " is a trace, and will not be overwritten");
-    stream.open(is_stream_ ? path : draft());
+    stream.open(is_in_place_ ? path : draft());
     if (!stream) throw std::system_error(errno, std::generic_category(), "cannot write " + path);
   }
   Output(const Output&) = delete;
@@ -56,7 +56,7 @@ class Output {
   void commit() {
     stream.close();
     if (!stream) throw std::system_error(errno, std::generic_category(), "cannot write " + path_);
-    if (!is_stream_) std::filesystem::rename(draft(), path_);
+    if (!is_in_place_) std::filesystem::rename(draft(), path_);
   }
 
   std::ofstream stream;
@@ -64,7 +64,7 @@ class Output {
  private:
   [[nodiscard]] std::string draft() const { return fmt::format("{}.{}.partial", path_, getpid()); }
 
-  bool is_stream_;
+  bool is_in_place_;
   std::string path_;
 };
 
