@@ -104,11 +104,8 @@ void expect_late_memory() {
 void notice_late_memory(Context& current, Bytes in_use_on_card) {
   Card& card = *current.card;
   Budget& budget = card.budget;
-  const auto unexplained = [&] {
-    const Bytes explained =
-        budget.used_by_job(/*forgets_the_dead=*/true) - budget.held(Kind::implicit) + card.estimated;
-    return static_cast<std::int64_t>(in_use_on_card - explained);
-  };
+  const Bytes beyond_books = in_use_on_card - (budget.used_by_job() - budget.held(Kind::implicit));
+  const auto unexplained = [&] { return static_cast<std::int64_t>(beyond_books - card.estimated); };
   // The card takes managed pages at any time, and they are charged already.
   const bool is_telling =
       budget.held(Kind::managed) + budget.held(Kind::paged) + budget.held(Kind::managed_pool) == 0;

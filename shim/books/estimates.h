@@ -36,7 +36,7 @@ void notice_stack_growth(Context& current);
 // What the card gains or loses up to the first measurement after it is due is then taken to be ours.
 void expect_late_memory();
 
-// Needs the lock, and a reading of the card during which the books stood still.
+// Needs the lock, a swept ledger, and a reading of the card during which the books stood still.
 void notice_late_memory(Context& current, Bytes in_use_on_card);
 
 }  // namespace gpuguard

@@ -27,13 +27,16 @@ struct Snapshot {
   bool is_settled;
 };
 
+bool is_current(const Card& card) {
+  CUdevice device = -1;
+  return current_handle() != nullptr && driver().cuCtxGetDevice(&device) == CUDA_SUCCESS &&
+         device == card.ordinal();
+}
+
 // It learns no context, since that would measure.
 Context* current_context_on(Card& card) {
-  CUcontext handle = current_handle();
-  CUdevice device = -1;
-  if (handle == nullptr || driver().cuCtxGetDevice(&device) != CUDA_SUCCESS || device != card.ordinal())
-    return nullptr;
-  Context* created = created_context(handle);
+  if (!is_current(card)) return nullptr;
+  Context* created = created_context(current_handle());
   return created != nullptr ? created : &card.primary;
 }
 
@@ -76,8 +79,8 @@ void refresh(Card& card) {
   card.next_measurement_ms = card.is_measured ? coarse_time_ms() + kMeasureEveryMs : INT64_MAX;
   settle_pending_frees();
   reread_pools(card);
-  if (card.is_measured) measure_implicit(card);
   sweep_job(card);
+  if (card.is_measured) measure_implicit(card);
 }
 
 }  // namespace
@@ -118,11 +121,10 @@ void make_room(Card& card) {
   refresh(card);
 }
 
-std::optional<MemoryFigures> real_figures(Card& card) {
+std::optional<MemoryFigures> real_figures(const Card& card) {
   std::size_t free = 0;
   std::size_t total = 0;
-  if (current_context_on(card) == nullptr || driver().cuMemGetInfo_v2(&free, &total) != CUDA_SUCCESS)
-    return std::nullopt;
+  if (!is_current(card) || driver().cuMemGetInfo_v2(&free, &total) != CUDA_SUCCESS) return std::nullopt;
   return MemoryFigures{free, total};
 }
 

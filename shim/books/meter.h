@@ -29,6 +29,6 @@ Bytes current_use(Card& card);
 void make_room(Card& card);
 
 // The driver's own figures, if this thread's context is on the card.
-std::optional<MemoryFigures> real_figures(Card& card);
+std::optional<MemoryFigures> real_figures(const Card& card);
 
 }  // namespace gpuguard

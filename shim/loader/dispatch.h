@@ -47,7 +47,7 @@ Result handle_and_log(Result (*real)(Args...), Args... args) {
   const auto* function = reinterpret_cast<const void*>(real);
   observe(typename Row::Base{}, function, result, args...);
   constexpr bool kIsAlwaysNoted = hook.role == Role::startup || hook.role == Role::code;
-  const bool has_failed = hook.role != Role::query && result != 0;
+  const bool has_failed = hook.is_failure(static_cast<int>(result));
   if (current.books.trace) [[unlikely]]
     current.books.trace->flush(hook, function, has_failed ? static_cast<int>(result) : 0);
   if (kIsAlwaysNoted || has_failed || current.log.shows(LogLevel::debug)) {

@@ -42,6 +42,8 @@ struct Hook {
   Role role;
   Api api;
   const char* parameters;
+
+  [[nodiscard]] constexpr bool is_failure(int code) const { return role != Role::query && code != 0; }
 };
 
 // The hooks that this thread is inside. Initial-exec, so reading it never allocates.

@@ -38,16 +38,15 @@ struct Call {
       shown.push_back(fmt::format("{}={}", parameter, value));
     }
     const std::string error = hook.role == Role::query ? "" : error_name(hook.api, real, code);
-    return {
-        .level = level,
-        .name = name,
-        .message = fmt::format("{}({}) {}: {} {}", hook.base, fmt::join(shown, ", "),
-                               code == 0 || hook.role == Role::query ? "returned" : "failed", code, error),
-        .fields = {{"call", hook.base},
-                   {"symbol", hook.symbol},
-                   {"args", values},
-                   {"code", std::int64_t{code}},
-                   {"error", error}}};
+    return {.level = level,
+            .name = name,
+            .message = fmt::format("{}({}) {}: {} {}", hook.base, fmt::join(shown, ", "),
+                                   hook.is_failure(code) ? "failed" : "returned", code, error),
+            .fields = {{"call", hook.base},
+                       {"symbol", hook.symbol},
+                       {"args", values},
+                       {"code", std::int64_t{code}},
+                       {"error", error}}};
   }
 
   [[nodiscard]] Event failure() const {
@@ -176,7 +175,7 @@ void log_call(const Hook& hook, const void* real, int code,
               std::initializer_list<Argument> arguments) noexcept {
   const Call call{hook, real, code, arguments};
   const bool is_shown = session().log.shows(LogLevel::debug);
-  const bool has_failed = hook.role != Role::query && code != 0;
+  const bool has_failed = hook.is_failure(code);
   std::optional<Uncancellable> uncancellable;
   if (is_shown || has_failed) uncancellable.emplace();
   try {

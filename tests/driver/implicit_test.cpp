@@ -35,6 +35,13 @@ class Implicit : public Card, public testing::WithParamInterface<Machine> {
     await_measurement();
   }
 
+  static CUlibrary library_of(Size size) {
+    CUlibrary library = nullptr;
+    EXPECT_CU(
+        cuLibraryLoadData(&library, ptx_with(size, 16).c_str(), nullptr, nullptr, 0, nullptr, nullptr, 0));
+    return library;
+  }
+
   static void await_measurement() { std::this_thread::sleep_for(std::chrono::milliseconds(120)); }
 
   static std::vector<CUstream> create_streams(std::size_t count) {
@@ -78,10 +85,8 @@ TEST_P(Implicit, CodeAndLimitsLowerWhatRemains) {
 TEST_P(Implicit, ALibraryCountsFromItsFirstUse) {
   start();
   const Size free_at_start = shown_free();
-  CUlibrary library = nullptr;
+  CUlibrary library = library_of(200 * kMiB);
   CUmodule module = nullptr;
-  ASSERT_CU(cuLibraryLoadData(&library, ptx_with(200 * kMiB, 16).c_str(), nullptr, nullptr, 0, nullptr,
-                              nullptr, 0));
   expect_books_agree();
   ASSERT_CU(cuLibraryGetModule(&module, library));
   EXPECT_NEAR(shown_free(), free_at_start - 200 * kMiB, tolerance());
@@ -91,10 +96,8 @@ TEST_P(Implicit, ALibraryCountsFromItsFirstUse) {
 TEST_P(Implicit, CodeThatALaunchLoadsIsNoticed) {
   start();
   const Size free_at_start = shown_free();
-  CUlibrary library = nullptr;
+  CUlibrary library = library_of(100 * kMiB);
   CUkernel kernel = nullptr;
-  ASSERT_CU(cuLibraryLoadData(&library, ptx_with(100 * kMiB, 16).c_str(), nullptr, nullptr, 0, nullptr,
-                              nullptr, 0));
   ASSERT_CU(cuLibraryGetKernel(&kernel, library, "touch"));
   ASSERT_CU(
       cuLaunchKernel(reinterpret_cast<CUfunction>(kernel), 1, 1, 1, 1, 1, 1, 0, nullptr, nullptr, nullptr));
