@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <numeric>
 #include <optional>
 
 #include "policy/decimal.h"
@@ -55,6 +56,12 @@ Amount Amount::parse(std::string_view text) {
   }
   if (const auto size = unit_size(unit)) return {size_of(number, *size), 0};
   throw BadValue(fmt::format("\"{}\" is not a unit; use K, M, G, T or %", typed_unit));
+}
+
+std::string Amount::canonical() const {
+  if (denominator_ == 0) return std::to_string(numerator_);
+  const Bytes common = std::gcd(numerator_, denominator_);
+  return fmt::format("{}/{}", numerator_ / common, denominator_ / common);
 }
 
 Bytes Amount::of(Bytes whole) const {

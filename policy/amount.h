@@ -1,6 +1,8 @@
 // A size ("8G") or a fraction ("0.25", "25%").
 #pragma once
 
+#include <optional>
+#include <string>
 #include <string_view>
 
 #include "policy/bytes.h"
@@ -15,6 +17,12 @@ class Amount {
   // Never more than the whole.
   [[nodiscard]] Bytes of(Bytes whole) const;
   [[nodiscard]] bool is_zero() const { return numerator_ == 0; }
+  // Nothing for a fraction.
+  [[nodiscard]] std::optional<Bytes> size() const {
+    return denominator_ == 0 ? std::optional(numerator_) : std::nullopt;
+  }
+  // The same text however the amount was typed.
+  [[nodiscard]] std::string canonical() const;
 
  private:
   Amount(Bytes numerator, Bytes denominator) : numerator_(numerator), denominator_(denominator) {}

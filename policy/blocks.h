@@ -47,8 +47,10 @@ class Blocks {
     const std::uint64_t end = address + size;
     const std::uint64_t first = address / kBlock;
     const std::uint64_t last = (end - 1) / kBlock;
-    // Allocations are aligned, so the bytes up to the next one are spoken for too.
-    const auto part = [](Bytes bytes) { return static_cast<std::uint32_t>(round_up(bytes, kAlignment)); };
+    // Allocations are aligned, so the bytes up to the next one are spoken for too. Nothing is packed behind a large one.
+    const auto part = [size](Bytes bytes) {
+      return static_cast<std::uint32_t>(size > kLargestPacked ? kBlock : round_up(bytes, kAlignment));
+    };
     if (first == last) return size == kBlock || is_sole_user(first, part(size)) ? kBlock : 0;
     std::uint64_t blocks = last - first + 1;
     if (address % kBlock != 0 && !is_sole_user(first, part(kBlock - address % kBlock))) --blocks;

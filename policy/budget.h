@@ -6,8 +6,8 @@
 #include <atomic>
 #include <string_view>
 
+#include "policy/accounts/share.h"
 #include "policy/bytes.h"
-#include "policy/ledger/share.h"
 
 namespace gpuguard {
 
@@ -18,26 +18,25 @@ enum class Kind : std::uint8_t {
   array,
   pool,
   managed_pool,
+  pinned_pool,
   mapped,
   graph,
   pinned,
   implicit
 };
 
-inline constexpr std::array<std::string_view, 10> kKindNames{
-    "allocations",   "managed",        "paged arenas", "arrays",      "pools",
-    "managed pools", "virtual memory", "graphs",       "pinned host", "contexts and code"};
+inline constexpr std::array<std::string_view, 11> kKindNames{
+    "allocations",    "managed", "paged arenas", "arrays",           "pools", "managed pools", "pinned pools",
+    "virtual memory", "graphs",  "pinned host",  "contexts and code"};
 
 class Budget {
  public:
   explicit Budget(Bytes limit) : limit_(limit) {}
 
-  // From now on the limit is the job's, and its other processes spend it too.
-  void share_through(ledger::Share& job) { share_ = &job; }
-  // And all of this user's jobs spend the site's, which nothing raises.
-  void stay_under(ledger::Share& site, Bytes ceiling) {
-    site_ = &site;
-    ceiling_ = ceiling;
+  // From now on the limits are those of the share's accounts, and other processes spend them too.
+  void share_through(ledger::Share& share) {
+    share_ = &share;
+    follow_limit();
   }
 
   // These two are safe to read without the lock.
@@ -55,23 +54,17 @@ class Budget {
   // Everything ever reserved or charged. Two readings bound what was taken between them.
   [[nodiscard]] Bytes turnover() const { return turnover_; }
 
-  // These four look at the job's ledger.
+  // These four look at the ledger.
   void follow_limit() {
-    if (share_ == nullptr) return;
-    job_limit_ = share_->limit();
-    if (site_ != nullptr) site_->limit();
-    limit_.store(std::min(job_limit_, ceiling_), std::memory_order_relaxed);
+    if (share_ != nullptr) limit_.store(share_->limit(), std::memory_order_relaxed);
   }
-  // Where the site's ceiling leaves less than the job's limit does, the difference counts as used.
+  // Where a wider account leaves less than the smallest limit does, the difference counts as used.
   Bytes used_by_job(bool forgets_the_dead = false) {
+    if (share_ == nullptr) return used();
+    if (forgets_the_dead) share_->sweep_if_stale();
+    const ledger::Balance tightest = share_->tightest();
     follow_limit();
-    Bytes others = 0;
-    for (auto [share, its_limit] : {std::pair(share_, job_limit_), std::pair(site_, ceiling_)}) {
-      if (share == nullptr) break;
-      if (forgets_the_dead) share->sweep_if_stale();
-      others = std::max(others, minus(share->held_by_others(), its_limit - limit()));
-    }
-    return used() + others;
+    return used() + minus(tightest.others, minus(tightest.limit, limit()));
   }
   Bytes remaining() {
     const Bytes spent = used_by_job();
@@ -87,6 +80,20 @@ class Budget {
     in_transit_ += size;
     turnover_ += size;
     return true;
+  }
+
+  // A context may pass the limit of an account that holds nothing yet. See Share for the margin.
+  [[nodiscard]] bool try_reserve_context(Bytes size, Bytes margin) {
+    if (!share_->try_raise_for_context(plus(used(), size), margin)) return false;
+    in_transit_ += size;
+    turnover_ += size;
+    return true;
+  }
+
+  // Turns a reservation into a charge for memory that is already taken, so it may pass the limit.
+  void settle(Bytes reserved, Kind kind, Bytes size) {
+    in_transit_ -= reserved;
+    charge(kind, size);
   }
 
   void cancel(Bytes reserved) {
@@ -123,28 +130,19 @@ class Budget {
   }
 
  private:
-  static constexpr Bytes kAlwaysCheckFrom = 64 * kMiB;
   static constexpr Bytes kMostSpare = 4 * kMiB;
 
   bool try_cover(Bytes more) {
     const Bytes needed = plus(used(), more);
-    if (more == 0 || (needed <= limit() && (share_ == nullptr || needed <= share_->held()))) return true;
+    if (more == 0) return true;
+    if (share_ == nullptr) return needed <= limit();
     follow_limit();
-    if (needed <= limit() && more >= kAlwaysCheckFrom) {
-      share_->check();
-      follow_limit();
-    }
-    if (needed > limit() || needed <= share_->held()) return needed <= limit();
-    if (!share_->try_raise(needed, job_limit_)) return false;
-    if (site_ == nullptr || site_->try_raise(needed, ceiling_)) return true;
-    share_->set(site_->held());
-    return false;
+    return needed <= limit() && (needed <= share_->held() || share_->try_raise(needed));
   }
 
   void publish(Bytes spare = 0) {
     if (share_ == nullptr || (share_->held() >= used() && share_->held() - used() <= spare)) return;
     share_->set(used());
-    if (site_ != nullptr) site_->set(used());
   }
 
   void add(Kind kind, Bytes size) {
@@ -161,9 +159,6 @@ class Budget {
 
   std::atomic<Bytes> limit_;
   ledger::Share* share_ = nullptr;
-  ledger::Share* site_ = nullptr;
-  Bytes job_limit_ = kUnlimited;
-  Bytes ceiling_ = kUnlimited;
   Bytes held_ = 0;
   Bytes in_transit_ = 0;
   Bytes turnover_ = 0;

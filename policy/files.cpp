@@ -33,6 +33,12 @@ std::string first_line(const std::string& path) {
 
 bool exists(const std::string& path) { return access(path.c_str(), F_OK) == 0; }
 
+std::string link_target(const std::string& path) {
+  std::string target(PATH_MAX, '\0');
+  target.resize(std::max<ssize_t>(readlink(path.c_str(), target.data(), target.size()), 0));
+  return target;
+}
+
 std::string resolved(const std::string& path) {
   std::array<char, PATH_MAX> buffer{};
   return realpath(path.c_str(), buffer.data()) != nullptr ? buffer.data() : path;

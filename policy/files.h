@@ -14,6 +14,8 @@ std::optional<std::string> read_file(const std::string& path, std::size_t most =
 std::string first_line(const std::string& path);
 
 bool exists(const std::string& path);
+// Where a symbolic link points, or "" if it is none.
+std::string link_target(const std::string& path);
 std::string resolved(const std::string& path);
 
 // `pattern` is a glob within `folder`, whose own name is taken literally.

@@ -5,7 +5,6 @@
 namespace gpuguard {
 namespace {
 
-constexpr Bytes kLargestContext = kGiB;  // with eager loading
 constexpr Bytes kUsualContext = 512 * kMiB;
 constexpr Bytes kLargestModule = 512 * kMiB;
 constexpr Bytes kMostCode = kGiB;
@@ -42,6 +41,11 @@ Range OwnEntry::narrow(std::span<const ProcessUse> now, Bytes surely_held) {
     return false;
   });
   return is_lost() ? Range{} : range;
+}
+
+// A context holds 1 KiB of stack for each thread that the card can run. On an H100 the rest is 260 MiB.
+Bytes guess_context(Bytes resident_threads, bool loads_eagerly) {
+  return loads_eagerly ? kLargestContext : std::min(resident_threads * kKiB + 320 * kMiB, kLargestContext);
 }
 
 Bytes estimate_context(std::optional<Bytes> drop, Bytes unexplained_use, Bytes card_total) {

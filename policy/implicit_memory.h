@@ -38,6 +38,11 @@ class OwnEntry {
   unsigned own_pid_ = 0;
 };
 
+inline constexpr Bytes kLargestContext = kGiB;  // with eager loading
+
+// What to expect of a context on a card where none has been measured.
+Bytes guess_context(Bytes resident_threads, bool loads_eagerly);
+
 // The estimates below come from the card's free memory, which neighbours change too. So each is bounded.
 
 // `drop` is the fall in free memory across the creation, where one was seen.

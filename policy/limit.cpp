@@ -1,8 +1,10 @@
 #include "policy/limit.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
+#include <set>
 
 #include "policy/text.h"
 
@@ -78,24 +80,57 @@ void Limit::add(std::string_view entry) {
     return;
   }
   const auto key = cleaned(entry.substr(0, equals));
-  const auto ordinal = parse_key(key);
-  for (const Entry& earlier : named_) {
-    if (earlier.ordinal == ordinal && (ordinal || uuid_digits(earlier.key) == uuid_digits(key))) {
-      throw BadValue(fmt::format("card {} is named twice", key));
-    }
-  }
-  named_.push_back({std::string(key), ordinal, amount});
+  Entry named{std::string(key), parse_key(key), amount};
+  if (has_entry_like(named)) throw BadValue(fmt::format("card {} is named twice", key));
+  named_.push_back(std::move(named));
+}
+
+std::string Limit::Entry::canonical_key() const {
+  return ordinal ? std::to_string(*ordinal) : "GPU-" + uuid_digits(key);
+}
+
+bool Limit::has_entry_like(const Entry& entry) const {
+  return std::ranges::count(named_, entry.canonical_key(), &Entry::canonical_key) > 0;
+}
+
+bool Limit::covers(const Limit& other) const {
+  return others_ || (!other.others_ && std::ranges::all_of(other.named_, [&](const Entry& entry) {
+           return has_entry_like(entry);
+         }));
+}
+
+std::string Limit::canonical() const {
+  std::set<std::string> entries;
+  if (others_) entries.insert(others_->canonical());
+  for (const Entry& entry : named_) entries.insert(entry.canonical_key() + '=' + entry.amount.canonical());
+  return fmt::format("{}", fmt::join(entries, ","));
 }
 
 Bytes Limit::for_card(const CardName& card, Bytes total) const {
-  Bytes limit = kUnlimited;
+  Bytes named = kUnlimited;
+  Bytes possible = kUnlimited;  // With the index unknown, any numbered entry may be this card's.
+  Bytes stray = kUnlimited;
   for (const Entry& entry : named_) {
-    // With the index unknown, any numbered entry may be this card's.
+    const Bytes size = entry.amount.of(total);
     const bool is_by_index = uses_nvml_index_ && entry.ordinal;
-    if (is_by_index ? card.index < 0 || card.index == entry.ordinal : entry.names(card))
-      limit = std::min(limit, entry.amount.of(total));
+    if (is_by_index && card.index < 0) {
+      possible = std::min(possible, size);
+    } else if (is_by_index ? card.index == entry.ordinal : entry.names(card)) {
+      named = std::min(named, size);
+    }
+    if (entry.is_stray) stray = std::min(stray, size);
   }
-  return limit == kUnlimited && others_ ? others_->of(total) : limit;
+  if (named == kUnlimited) named = others_ ? others_->of(total) : stray;
+  return std::min(named, possible);
+}
+
+Limit Limit::on_machine(std::span<const CardName> cards, std::vector<std::string>& strays) const {
+  Limit checked = *this;
+  for (Entry& entry : checked.named_) {
+    entry.is_stray = std::ranges::none_of(cards, [&](const CardName& card) { return entry.names(card); });
+    if (entry.is_stray) strays.push_back(entry.key);
+  }
+  return checked;
 }
 
 Limit Limit::by_nvml_index() const {

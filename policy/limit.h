@@ -28,10 +28,22 @@ class Limit {
   // kUnlimited if no entry covers the card. Of several entries that name it, the smallest holds.
   [[nodiscard]] Bytes for_card(const CardName& card, Bytes total) const;
   [[nodiscard]] bool is_set() const { return others_ || !named_.empty(); }
+  [[nodiscard]] bool names_cards() const { return !named_.empty(); }
+  // If it is one size for every card.
+  [[nodiscard]] std::optional<Bytes> plain_size() const {
+    return others_ && named_.empty() ? others_->size() : std::nullopt;
+  }
+  // Whether it has an entry for every card that `other` has one for.
+  [[nodiscard]] bool covers(const Limit& other) const;
+  // The same text however the limit was typed. Empty if it is not set.
+  [[nodiscard]] std::string canonical() const;
 
   // The same limit, with its numbers meaning NVML's indices, which a user cannot reorder.
   [[nodiscard]] Limit by_nvml_index() const;
-  [[nodiscard]] bool needs_nvml_index() const { return uses_nvml_index_ && !named_.empty(); }
+
+  // The same limit on a machine with these cards. An entry that names none of them may be mistyped, so it
+  // covers the cards that nothing else does. `strays` gets those entries' keys.
+  [[nodiscard]] Limit on_machine(std::span<const CardName> cards, std::vector<std::string>& strays) const;
 
   // A warning for each entry that names none of these cards, or several.
   [[nodiscard]] std::vector<std::string> mismatches(std::span<const CardName> cards) const;
@@ -41,12 +53,15 @@ class Limit {
     std::string key;
     std::optional<int> ordinal;
     Amount amount;
+    bool is_stray = false;
 
+    [[nodiscard]] std::string canonical_key() const;
     [[nodiscard]] bool names(const CardName& card) const {
       return ordinal ? *ordinal == card.ordinal : uuid_matches(key, card.uuid);
     }
   };
 
+  [[nodiscard]] bool has_entry_like(const Entry& entry) const;
   void add(std::string_view entry);
 
   std::optional<Amount> others_;

@@ -7,15 +7,14 @@
 #include <array>
 #include <initializer_list>
 
+#include "policy/accounts/job.h"
 #include "policy/duration.h"
-#include "policy/job.h"
 #include "policy/text.h"
 
 namespace gpuguard {
 namespace {
 
 constexpr std::string_view kPrefix = "GPUGUARD_";
-constexpr std::size_t kLongestValue = 4096;
 constexpr std::size_t kLongestJobName = 128;
 constexpr std::size_t kLongestQuote = 200;
 
@@ -63,7 +62,8 @@ constexpr std::array kSettings{
     Setting{"GPUGUARD_TRACE", [](auto value, Settings& into) { into.trace = value; }, "trace.jsonl", "none",
             "A path for the memory trace, in which %p is the pid and %h the host"},
     Setting{"GPUGUARD_STATE_DIR", [](auto value, Settings& into) { into.state_folder = value; },
-            "/run/user/1000", "/dev/shm", "Where ledgers live, in a private folder for each user"},
+            "/srv/project-a", kDefaultStateFolder,
+            "A path that names a set of jobs. Other sets neither list nor join them."},
     Setting{"GPUGUARD_LOG_LEVEL",
             [](auto value, Settings& into) {
               into.log_level = choose<LogLevel>(value, {{"trace", LogLevel::trace},
@@ -77,12 +77,12 @@ constexpr std::array kSettings{
             "info", "warn", "debug, info, warn, error, critical or off"},
     Setting{"GPUGUARD_LOG_FILE", [](auto value, Settings& into) { into.log_file = value; }, "gpuguard-%p.log",
             "stderr", "A path, in which %p is the pid and %h the host"},
-    Setting{"GPUGUARD_LOG_FORMAT",
-            [](auto value, Settings& into) {
-              into.log_format =
-                  choose<LogFormat>(value, {{"text", LogFormat::text}, {"json", LogFormat::json}});
-            },
-            "json", "text", "text or json"},
+    Setting{
+        "GPUGUARD_LOG_FORMAT",
+        [](auto value, Settings& into) {
+          into.log_format = choose<LogFormat>(value, {{"text", LogFormat::text}, {"json", LogFormat::json}});
+        },
+        "json", "text", "text or json"},
 };
 
 void warn_of_unknown(std::string_view name, Settings& into) {
@@ -106,20 +106,17 @@ void apply(const Setting& setting, std::string_view value, Settings& into) {
 // HAMi's and KAI's variables. HAMi numbers cards as NVML does, and to it 0 means unset.
 class SchedulerLimit {
  public:
-  void take(std::string_view name, std::string_view value) {
-    constexpr std::string_view kHami = "CUDA_DEVICE_MEMORY_LIMIT";
-    const auto suffix = name.starts_with(kHami) ? name.substr(kHami.size()) : "?";
-    const bool is_for_one_card = suffix.starts_with('_') && all_digits(suffix.substr(1));
-    if ((!suffix.empty() && !is_for_one_card && name != "GPU_PORTION") || cleaned(value).empty()) return;
-    try {
-      if (Amount::parse(value).is_zero()) return;
-      if (is_for_one_card) cards_ += fmt::format("{}='{}',", suffix.substr(1), cleaned(value));
-      if (suffix.empty() || (!is_for_one_card && others_.empty())) others_ = cleaned(value);
-    } catch (const BadValue& problem) {
-      errors_.push_back(
-          fmt::format("{}=\"{}\" is not valid: {}", name, value.substr(0, kLongestQuote), problem.what()));
+  explicit SchedulerLimit(Environment environment) {
+    for (; environment != nullptr && *environment != nullptr; ++environment) {
+      if (**environment != 'C' && **environment != 'G') continue;
+      const std::string_view entry = *environment;
+      if (const auto equals = entry.find('='); equals != std::string_view::npos)
+        take(entry.substr(0, equals), entry.substr(equals + 1));
     }
   }
+
+  // A bad value stays bad.
+  [[nodiscard]] std::string text() const { return errors_.empty() ? cards_ + others_ : bad_value_; }
 
   void apply(Settings& into) const {
     into.errors.insert(into.errors.end(), errors_.begin(), errors_.end());
@@ -130,6 +127,23 @@ class SchedulerLimit {
   }
 
  private:
+  void take(std::string_view name, std::string_view value) {
+    constexpr std::string_view kHami = "CUDA_DEVICE_MEMORY_LIMIT";
+    const auto suffix = name.starts_with(kHami) ? name.substr(kHami.size()) : "?";
+    const bool is_for_one_card = suffix.starts_with('_') && all_digits(suffix.substr(1));
+    if ((!suffix.empty() && !is_for_one_card && name != "GPU_PORTION") || cleaned(value).empty()) return;
+    try {
+      if (Amount::parse(value).is_zero()) return;
+      if (is_for_one_card) cards_ += fmt::format("{}='{}',", suffix.substr(1), cleaned(value));
+      if (suffix.empty() || (!is_for_one_card && others_.empty())) others_ = cleaned(value);
+    } catch (const BadValue& problem) {
+      bad_value_ = value.substr(0, kLongestQuote);
+      errors_.push_back(
+          fmt::format("{}=\"{}\" is not valid: {}", name, value.substr(0, kLongestQuote), problem.what()));
+    }
+  }
+
+  std::string bad_value_;
   std::string cards_;
   std::string others_;
   std::vector<std::string> errors_;
@@ -145,22 +159,19 @@ void apply_setting(std::string_view name, std::string_view value, Settings& into
   known != kSettings.end() ? apply(*known, value, into) : warn_of_unknown(name, into);
 }
 
-Settings read_settings(const char* const* environment, Settings defaults) {
+std::string scheduler_limit(Environment environment) { return SchedulerLimit(environment).text(); }
+
+Settings read_settings(Environment environment, Settings defaults) {
   Settings settings = std::move(defaults);
-  SchedulerLimit from_scheduler;
+  const SchedulerLimit from_scheduler(environment);
   for (; environment != nullptr && *environment != nullptr; ++environment) {
     const std::string_view entry = *environment;
     const auto equals = entry.find('=');
     if (equals == std::string_view::npos) continue;
     const auto name = entry.substr(0, equals);
     if (name.starts_with(kPrefix)) apply_setting(cleaned(name), cleaned(entry.substr(equals + 1)), settings);
-    from_scheduler.take(name, entry.substr(equals + 1));
   }
   if (!settings.limit.is_set()) from_scheduler.apply(settings);
-  if (settings.wait.count() != 0 && !settings.limit.is_set()) {
-    settings.warnings.emplace_back(
-        "GPUGUARD_WAIT waits for a limit to be free, and GPUGUARD_LIMIT is not set");
-  }
   return settings;
 }
 

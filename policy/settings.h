@@ -9,8 +9,12 @@
 #include <vector>
 
 #include "policy/limit.h"
+#include "policy/process.h"
 
 namespace gpuguard {
+
+inline constexpr std::size_t kLongestValue = 4096;
+inline constexpr std::string_view kDefaultStateFolder = "/dev/shm";
 
 enum class Growth { off, on, paged };
 enum class LogLevel { trace, debug, info, warn, error, critical, off };  // in spdlog's order
@@ -31,10 +35,11 @@ struct Settings {
   LogFormat log_format = LogFormat::text;
 
   Limit site_limit;
+  // The site's defaults, which also serve the jobs around this process's own.
+  Scope site_scope = Scope::job;
+  std::string site_job;
   std::string site_state_folder;
   bool may_write_files = true;
-
-  [[nodiscard]] bool has_limit() const { return limit.is_set() || site_limit.is_set(); }
 
   // Whether memory is counted even on a card that has no limit.
   [[nodiscard]] bool wants_figures() const {
@@ -57,8 +62,10 @@ struct Setting {
 
 std::span<const Setting> settings_table();
 
-// `environment` is a null-terminated list of NAME=VALUE, like environ.
-Settings read_settings(const char* const* environment, Settings defaults = {});
+Settings read_settings(Environment environment, Settings defaults = {});
+
+// HAMi's or KAI's variables, as a value for GPUGUARD_LIMIT. Empty if they give no limit.
+std::string scheduler_limit(Environment environment);
 
 // A bad value becomes an error in `into`, and an unknown name a warning.
 void apply_setting(std::string_view name, std::string_view value, Settings& into);

@@ -3,13 +3,13 @@
 #include <fmt/format.h>
 #include <pwd.h>
 #include <sys/auxv.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <cerrno>
-#include <set>
+#include <cstdio>
 #include <system_error>
-#include <utility>
 
 #include "policy/files.h"
 #include "policy/text.h"
@@ -19,89 +19,66 @@ namespace {
 
 constexpr unsigned kFirstPersonsUid = 1000;
 
-// As in a shell, a # starts a comment only at the start of a word and outside quotes.
-std::string_view without_comment(std::string_view line) {
-  char quote = 0;
-  for (std::size_t i = 0; i < line.size(); ++i) {
-    const char c = line[i];
-    if (quote == 0 && c == '#' && (i == 0 || line[i - 1] == ' ' || line[i - 1] == '\t'))
-      return line.substr(0, i);
-    if (c == '"' || c == '\'') quote = quote == 0 ? c : quote == c ? '\0' : quote;
+struct UidRange {
+  unsigned inside;
+  unsigned outside;
+  unsigned count;
+};
+
+std::vector<UidRange> uid_ranges(const std::string& map) {
+  std::vector<UidRange> ranges;
+  for (const auto line : split(map, '\n')) {
+    UidRange range{};
+    if (std::sscanf(std::string(line).c_str(), "%u %u %u", &range.inside, &range.outside, &range.count) == 3)
+      ranges.push_back(range);
   }
-  return line;
+  return ranges;
 }
 
-std::string variable_for(std::string_view key) {
-  if (key.starts_with("export ") || key.starts_with("export\t")) key.remove_prefix(6);
-  std::string name(cleaned(key));
-  for (char& c : name) c = c >= 'a' && c <= 'z' ? static_cast<char>(c - 'a' + 'A') : c;
-  return name.starts_with("GPUGUARD_") ? name : "GPUGUARD_" + name;
+// The uid that the file's author knows this user by. Anyone can be uid 0 in a user namespace of their own, so
+// a namespace's uids count only if it is a whole machine, such as a container, and the file is that
+// machine's. Nothing if the uid is hidden, as it is by a second namespace inside the first.
+std::optional<unsigned> uid_at_site(unsigned files_owner) {
+  const auto map = read_file("/proc/self/uid_map");
+  if (!map) return getuid();
+  const auto ranges = uid_ranges(*map);
+  const auto range_of = [&](unsigned uid) {
+    return std::ranges::find_if(ranges,
+                                [uid](const UidRange& range) { return uid - range.inside < range.count; });
+  };
+  // An owner from outside the namespace shows as this uid, which the namespace may have mapped too.
+  const bool is_foreign = files_owner == leading_number(first_line("/proc/sys/kernel/overflowuid"));
+  const bool has_many_uids = ranges.size() > 1 || (ranges.size() == 1 && ranges.front().count > 1);
+  const bool is_initial = ranges.size() == 1 && ranges.front().count == UINT32_MAX;
+  if (is_initial || (has_many_uids && !is_foreign)) return getuid();
+  const auto own = range_of(getuid());
+  if (own == ranges.end()) return std::nullopt;
+  const unsigned outside = own->outside + (getuid() - own->inside);
+  // Root's files would not look foreign to root.
+  return is_foreign && outside < kFirstPersonsUid ? std::nullopt : std::optional(outside);
 }
 
-void read_line(std::string_view line, std::set<std::string>& seen, Site& into) {
-  Settings& settings = into.settings;
-  const auto equals = line.find('=');
-  if (equals == std::string_view::npos) {
-    settings.errors.emplace_back("it is not KEY=VALUE (example: GPUGUARD_LIMIT=8G)");
-    return;
-  }
-  const std::string name = variable_for(line.substr(0, equals));
-  std::string value(cleaned(line.substr(equals + 1)));
-  if (name == "GPUGUARD_EXEMPT") {
-    std::ranges::replace(value, ',', ' ');
-    for (const auto user : split(value, ' ')) {
-      if (!cleaned(user).empty()) into.exempt.emplace_back(cleaned(user));
-    }
-    return;
-  }
-  if (!seen.insert(name).second) settings.errors.push_back(fmt::format("{:.200} is set twice", name));
-  apply_setting(name, value, settings);
-  // A misspelt limit would leave every user without one.
-  std::ranges::move(std::exchange(settings.warnings, {}), std::back_inserter(settings.errors));
-}
-
-Settings site_settings(std::string (*user_name)()) {
-  if (getuid() < kFirstPersonsUid) return {};
+Settings site_settings(UserName user_name) {
+  struct stat file {};
+  // A link to a file that has gone is not the same as no policy.
+  if (stat(kSiteFile, &file) != 0 && lstat(kSiteFile, &file) != 0 && errno == ENOENT) return {};
+  const auto uid = uid_at_site(file.st_uid);
+  if (uid && *uid < kFirstPersonsUid) return {};
   const auto text = read_file(kSiteFile, kLargestSiteFile + 1);
   Site site;
-  if (!text && errno != ENOENT)
+  if (!text)
     site.settings.errors.push_back(
         fmt::format("cannot read {}: {}", kSiteFile, std::generic_category().message(errno)));
   if (text) site = parse_site(*text);
-  const bool is_exempt =
-      !site.exempt.empty() && (std::ranges::count(site.exempt, std::to_string(getuid())) > 0 ||
-                               std::ranges::count(site.exempt, user_name()) > 0);
+  const bool is_exempt = uid && !site.exempt.empty() &&
+                         (std::ranges::count(site.exempt, std::to_string(*uid)) > 0 ||
+                          std::ranges::count(site.exempt, user_name(*uid)) > 0);
   return is_exempt ? Settings{} : site.settings;
 }
 
 }  // namespace
 
-Site parse_site(std::string_view text) {
-  Site site;
-  auto& errors = site.settings.errors;
-  if (text.size() > kLargestSiteFile)
-    errors.push_back(fmt::format("{} is larger than {}", kSiteFile, format_bytes(kLargestSiteFile)));
-  if (errors.empty() && text.find('\0') != std::string_view::npos)
-    errors.push_back(fmt::format("{} is not UTF-8 text", kSiteFile));
-  if (!errors.empty()) return site;
-  if (text.starts_with("\ufeff")) text.remove_prefix(3);
-
-  std::set<std::string> seen;
-  std::size_t number = 0;
-  for (const auto line : split(text, contains(text, "\n") ? '\n' : '\r')) {
-    ++number;
-    const std::size_t earlier_errors = errors.size();
-    if (const auto statement = cleaned(without_comment(line)); !statement.empty())
-      read_line(statement, seen, site);
-    for (std::size_t i = earlier_errors; i < errors.size(); ++i)
-      errors[i] = fmt::format("{}, line {}: {}", kSiteFile, number, errors[i]);
-  }
-  site.settings.site_limit = std::exchange(site.settings.limit, {}).by_nvml_index();
-  site.settings.site_state_folder = site.settings.state_folder;
-  return site;
-}
-
-Settings load_settings(const char* const* environment, std::string (*user_name)()) {
+Settings load_settings(Environment environment, UserName user_name) {
   if (getauxval(AT_SECURE) == 0) return read_settings(environment, site_settings(user_name));
   Settings settings = site_settings(user_name);
   settings.log_file = settings.trace = "";
@@ -109,11 +86,11 @@ Settings load_settings(const char* const* environment, std::string (*user_name)(
   return settings;
 }
 
-std::string own_user_name() {
+std::string account_name(unsigned uid) {
   std::vector<char> buffer(16 * kKiB);
   passwd entry{};
   passwd* found = nullptr;
-  getpwuid_r(getuid(), &entry, buffer.data(), buffer.size(), &found);
+  getpwuid_r(uid, &entry, buffer.data(), buffer.size(), &found);
   return found != nullptr ? found->pw_name : "";
 }
 

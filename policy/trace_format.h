@@ -12,6 +12,7 @@ inline constexpr std::string_view kTraceFormat = "gpuguard-trace";
 inline constexpr int kTraceVersion = 1;
 
 inline constexpr std::array<std::string_view, kKindNames.size()> kKindIds{
-    "linear", "managed", "paged", "array", "pool", "managed_pool", "virtual", "graph", "pinned", "implicit"};
+    "linear", "managed", "paged", "array",  "pool",    "managed_pool",
+    "pool",   "virtual", "graph", "pinned", "implicit"};
 
 }  // namespace gpuguard

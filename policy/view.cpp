@@ -2,9 +2,8 @@
 
 namespace gpuguard {
 
-View View::of(const Settings& settings, const CardName& card, Bytes total) {
-  View view{.limit =
-                std::min(settings.limit.for_card(card, total), settings.site_limit.for_card(card, total))};
+View View::of(const Settings& settings, Bytes limit, Bytes total) {
+  View view{.limit = limit};
   const Bytes budget = std::min(total, view.limit);
   if (settings.headroom) {
     view.headroom = settings.headroom->of(budget);

@@ -16,7 +16,7 @@ struct View {
   Bytes limit = kUnlimited;
   Bytes headroom = 0;
 
-  static View of(const Settings& settings, const CardName& card, Bytes total);
+  static View of(const Settings& settings, Bytes limit, Bytes total);
 
   [[nodiscard]] bool is_limited() const { return limit != kUnlimited; }
   [[nodiscard]] bool changes_figures() const { return is_limited() || headroom != 0; }

@@ -14,6 +14,13 @@ std::optional<long> index_in(std::string_view entry) {
   return index >= 0 ? std::optional(index) : std::nullopt;
 }
 
+std::optional<int> index_of_ordinal(std::optional<std::string_view> visible_devices, int ordinal) {
+  if (ordinal < 0) return std::nullopt;
+  if (!visible_devices) return ordinal;
+  const auto entries = split(*visible_devices, ',');
+  return ordinal < std::ssize(entries) ? index_in(entries[ordinal]) : std::nullopt;
+}
+
 int predicted_ordinal(std::optional<std::string_view> visible_devices, int index, std::string_view uuid) {
   if (!visible_devices) return index;
   int ordinal = 0;

@@ -7,13 +7,13 @@ file(GENERATE OUTPUT driver_error_names.inc CONTENT "${error_cases}\n")
 # Everything but the loader's own hooks, so that sanitized tests can link it in.
 add_library(shim_core OBJECT
   books/addresses.cpp books/admission.cpp books/array_size.cpp books/cards.cpp books/contexts.cpp
-  books/estimates.cpp books/job.cpp books/meter.cpp books/nvml_reader.cpp books/nvml_view.cpp books/paging.cpp
+  books/estimates.cpp books/accounts.cpp books/context_size.cpp books/meter.cpp books/nvml_reader.cpp books/nvml_view.cpp books/paging.cpp
   books/pools.cpp books/queued_frees.cpp books/streams.cpp books/virtual_memory.cpp books/waiting.cpp
   explain/at_exit.cpp explain/explain.cpp explain/loads.cpp explain/observers.cpp
   loader/hooks.cpp loader/libraries.cpp loader/resolver.cpp
   log/calls.cpp log/error_names.cpp log/log.cpp log/output.cpp log/python_stack.cpp log/render.cpp log/stack.cpp
   trace/trace.cpp trace/trace_file.cpp
-  environment.cpp growth.cpp session.cpp)
+  environment.cpp growth.cpp lineage.cpp session.cpp spare_stack.cpp)
 target_compile_definitions(shim_core PUBLIC ${GPUGUARD_EVERY_ABI})
 target_include_directories(shim_core PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
 target_link_libraries(shim_core PUBLIC diagnosis policy headers::cuda headers::nvml headers::spdlog headers::json

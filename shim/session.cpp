@@ -8,17 +8,18 @@
 
 #include "policy/site.h"
 #include "shim/books/cards.h"
-#include "shim/books/job.h"
 #include "shim/explain/history.h"
 #include "shim/growth.h"
+#include "shim/interruption.h"
+#include "shim/lineage.h"
 #include "shim/log/output.h"
 #include "shim/saved_errno.h"
 
 namespace gpuguard {
 namespace {
 
-bool asks_for_policy(const Settings& settings) {
-  return settings.has_limit() || settings.growth != Growth::off || settings.headroom ||
+bool asks_for_policy(const Settings& settings, const Chain& chain) {
+  return chain.has_limit() || chain.is_enclosed() || settings.growth != Growth::off || settings.headroom ||
          settings.wants_figures() || !settings.errors.empty();
 }
 
@@ -32,7 +33,6 @@ void prime_unwinder() {
 void after_fork_in_child() {
   the_session.abandon();
   the_history.abandon();
-  ledger::Share::close_inherited();
   ++context_generation;
 }
 
@@ -49,11 +49,11 @@ void after_fork_in_child() {
 [[gnu::destructor]] void at_exit() {
   Session* ending = the_session.peek();
   if (ending == nullptr || ending->pid != getpid()) return;
+  if (ending->books.trace) ending->books.trace->finish();
+  if (is_hook_interrupted()) return;
   try {
     ending->log.report_folded();
     report_peaks();
-    if (ending->books.trace) ending->books.trace->finish();
-    leave_job();
   } catch (const std::exception&) {  // Out of host memory: the exit goes on without the summary.
   }
 }
@@ -62,18 +62,22 @@ void after_fork_in_child() {
 
 Session::Session()
     : pid(getpid()),
-      settings(load_settings(environ, own_user_name)),
-      job(own_job(settings)),
-      state_folder(settings.state_folder.empty() ? "" : absolute(settings.state_folder)),
-      has_policy(asks_for_policy(settings)),
+      settings(load_settings(environ, account_name)),
+      chain(own_chain(settings)),
+      has_policy(asks_for_policy(settings, chain)),
       log(settings) {
   prime_unwinder();
-  if (!settings.trace.empty()) books.trace = std::make_unique<Trace>(expand_path(settings.trace), job);
+  if (!settings.trace.empty())
+    books.trace = std::make_unique<Trace>(expand_path(settings.trace), chain.innermost_job());
 }
 
 void announce(Session& started) {
   for (const auto& error : started.settings.errors) started.log.say(LogLevel::critical, "setting", error);
   for (const auto& warning : started.settings.warnings) started.log.say(LogLevel::warn, "setting", warning);
+  if (started.settings.wait.count() != 0 && !started.chain.has_limit()) {
+    started.log.say(LogLevel::warn, "setting",
+                    "GPUGUARD_WAIT waits for a limit to be free, and GPUGUARD_LIMIT is not set");
+  }
   if (started.settings.growth != Growth::off) set_growth_switches_late(started.log);
 }
 

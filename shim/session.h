@@ -3,8 +3,9 @@
 
 #include <sys/types.h>
 
-#include "policy/job.h"
+#include "policy/accounts/chain.h"
 #include "policy/settings.h"
+#include "shim/books/accounts.h"
 #include "shim/books/books.h"
 #include "shim/lazy.h"
 #include "shim/log/log.h"
@@ -15,12 +16,12 @@ struct Session {
   Session();
 
   const pid_t pid;
-  const Settings settings;
-  const JobName job;
-  const std::string state_folder;
+  Settings settings;
+  const Chain chain;  // as the settings have it, before the ledger is asked
   // Without a policy no handler runs, and each call goes straight to the driver.
   const bool has_policy;
   Log log;
+  Lazy<Accounts> accounts;
   Books books;
 };
 

@@ -32,10 +32,12 @@ def env(
     chosen = {"limit": limit, "growth": growth, **settings}
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in chosen.items() if value is not None]
     preload = {name: os.environ[name] for name in ("LD_PRELOAD",) if name in os.environ}
-    listing = _ask(["run", *flags, "--", "/usr/bin/env", "-0"], preload)
+    listing = _ask(["run", *flags, "--", "/usr/bin/env", "-0"], {**preload, "GPUGUARD_TREE": "new"})
     variables = dict(entry.split("=", 1) for entry in listing.split("\0") if entry)
-    # Empty means unset, so each launch is its own process tree, even if the launcher is in a job.
-    return {**variables, "GPUGUARD_JOB": str(settings.get("job") or ""), "GPUGUARD_TREE": ""}
+    # Each launch is a job of its own, even if the launcher is in one. The pid keeps this marker from being the
+    # one that the launcher was started with, which is how a child tells that it is no new job.
+    own_job = {"GPUGUARD_JOB": str(settings.get("job") or ""), "GPUGUARD_TREE": f"new-{os.getpid()}"}
+    return {**variables, **own_job}
 
 
 def ray_options(num_gpus: float, **settings: Any) -> dict[str, Any]:

@@ -6,7 +6,7 @@
 
 namespace gpuguard {
 
-constexpr bool is_pooled(Kind kind) { return kind == Kind::pool || kind == Kind::managed_pool; }
+constexpr bool is_pooled(Kind kind) { return kind >= Kind::pool && kind <= Kind::pinned_pool; }
 
 // Needs the lock. Returns the size of the blocks that fell empty.
 Bytes refund_blocks(CUdeviceptr address, Allocation allocation);

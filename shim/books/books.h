@@ -32,6 +32,13 @@ struct Queue {
   bool operator==(const Queue&) const = default;
 };
 
+// A queue that our own calls must not touch, because its context may be being destroyed.
+struct PausedQueue {
+  Queue queue;
+  CUcontext owner;
+  CUdevice device;  // -1 if the driver does not say
+};
+
 // Memory that the driver keeps until the host has seen the queue idle.
 struct PendingFree {
   Queue queue;
@@ -91,6 +98,7 @@ struct Books {
   std::map<const void*, const Context*> captures;
   std::atomic<bool> is_capturing = false;
   std::vector<Queue> freeing_queues;
+  std::vector<PausedQueue> paused_queues;
   std::vector<PendingFree> pending_frees;
   std::atomic<bool> has_pending_frees = false;
 };

@@ -50,6 +50,7 @@ struct Pool : Owner {
   const Kind kind;
   CUmemoryPool handle;  // Null for the card's graph memory.
   Bytes charged = 0;
+  Bytes admitted = 0;  // the part of that which was seen to fit
   Bytes live = 0;
   std::atomic<std::uint64_t> readings = 0;
   bool is_destroyed = false;
@@ -64,12 +65,15 @@ struct CardFacts {
 };
 
 struct Card {
-  Card(const CardFacts& found, const Settings& settings)
+  Card(const CardFacts& found, const Settings& settings, std::unique_ptr<ledger::Share> own_share)
       : facts(found),
-        first_view(View::of(settings, found.name, found.total)),
-        is_measured(first_view.is_limited() || settings.wants_figures()),
+        share(std::move(own_share)),
+        first_view(View::of(settings, share ? share->limit() : kUnlimited, found.total)),
+        is_measured(share != nullptr),
         // CUDA cannot start on a bad setting, but should a program get past that, it gets nothing.
-        budget(settings.errors.empty() ? first_view.limit : 0) {}
+        budget(settings.errors.empty() ? kUnlimited : 0) {
+    if (share) budget.share_through(*share);
+  }
 
   [[nodiscard]] int ordinal() const { return facts.name.ordinal; }
   // With the limit as it is now.
@@ -80,12 +84,11 @@ struct Card {
   Blocks& blocks_of(Kind kind) { return blocks[static_cast<std::size_t>(kind)]; }
 
   const CardFacts facts;
+  const std::unique_ptr<ledger::Share> share;  // Null on a card that is not measured.
   const View first_view;
   const bool is_measured;
   Card* next = nullptr;  // Set before the card is published.
 
-  std::unique_ptr<ledger::Share> share;  // Null on a card that is not measured.
-  std::unique_ptr<ledger::Share> site_share;
   std::atomic<bool> has_waited = false;
   Budget budget;
   // Even an empty reservation stands for a call that may change the card.
@@ -94,8 +97,10 @@ struct Card {
   std::array<Blocks, kKindNames.size()> blocks;
   // Also stands for green contexts, and for any other that was not seen being created.
   Context primary{{this}};
-  std::atomic<int> primary_retains = 0;     // Those that were seen, so the driver has at least as many.
-  Bytes estimated = 0;                      // The sum over its contexts
+  std::atomic<int> primary_retains = 0;  // Those that were seen, so the driver has at least as many.
+  bool is_primary_reserved = false;      // A thread is making it.
+  Bytes estimated = 0;                   // The sum over its contexts
+  Bytes implicit_when_measured = 0;
   std::optional<std::int64_t> unexplained;  // In use beyond the books and estimates, when last measured
   std::optional<std::int64_t> late_memory_due_ms;
   std::list<Pool> pools;

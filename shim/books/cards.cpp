@@ -2,9 +2,10 @@
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
+#include <unistd.h>
 
+#include "shim/books/accounts.h"
 #include "shim/books/contexts.h"
-#include "shim/books/job.h"
 
 namespace gpuguard {
 namespace {
@@ -45,7 +46,7 @@ void report_policy(const Card& card) {
   if (!answered(driver().cuDeviceTotalMem_v2(&total, ordinal))) return nullptr;
   const Settings& settings = session().settings;
   const std::string uuid = uuid_of(ordinal);
-  const bool needs_index = settings.limit.needs_nvml_index() || settings.site_limit.needs_nvml_index();
+  const bool needs_index = keeps_accounts() && accounts().chain.needs_nvml_index();
   const CardFacts facts{
       .name = {ordinal, uuid, needs_index ? books().nvml.get().index(uuid) : -1},
       .total = total,
@@ -53,8 +54,7 @@ void report_policy(const Card& card) {
                           attribute_of(ordinal, CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_MULTIPROCESSOR),
       .is_integrated = attribute_of(ordinal, CU_DEVICE_ATTRIBUTE_INTEGRATED) != 0,
       .can_page = attribute_of(ordinal, CU_DEVICE_ATTRIBUTE_CONCURRENT_MANAGED_ACCESS) != 0};
-  auto fresh = std::make_unique<Card>(facts, settings);
-  if (fresh->is_measured && settings.errors.empty()) join_job(*fresh);
+  auto fresh = std::make_unique<Card>(facts, settings, share_on(facts.name, facts.total));
   {
     const Locked locked(books().lock);
     if (Card* earlier = known_card(ordinal)) return earlier;
@@ -62,8 +62,8 @@ void report_policy(const Card& card) {
     books().cards = fresh.get();
   }
   Card* card = fresh.release();
+  if (card->next == nullptr) record_membership();
   report_policy(*card);
-  report_ledger_problem(*card);
   return card;
 }
 
@@ -106,6 +106,12 @@ Card* card_at(const CUmemLocation& location) {
   return type == CU_MEM_LOCATION_TYPE_DEVICE ? card_at(location.id) : nullptr;
 }
 
+Card* integrated_card() {
+  Card* card = books().cards;
+  while (card != nullptr && !card->facts.is_integrated) card = card->next;
+  return card;
+}
+
 void survey_cards() {
   int count = 0;
   if (books().cards != nullptr || driver().cuDeviceGetCount(&count) != CUDA_SUCCESS) return;
@@ -117,12 +123,15 @@ void survey_cards() {
   } catch (const OwnCallFailed&) {
     return;  // One sick card must not fail cuInit. It is asked again when the program uses it.
   }
+  // A child that was given fewer cards than its parent has mistyped nothing.
+  if (session().chain.innermost_job().job.numbering != numbering_in(environ)) return;
   for (const auto& warning : session().settings.limit.mismatches(names)) {
     session().log.say(LogLevel::warn, "setting", warning);
   }
 }
 
 void report_peaks() {
+  if (!session().log.shows(LogLevel::info)) return;
   for (const Card* card = books().cards; card != nullptr; card = card->next) {
     const Bytes peak = card->budget.peak();
     if (peak == 0) continue;

@@ -21,6 +21,14 @@ Card* card_at(CUdevice ordinal);
 // Null for a location on the host.
 Card* card_at(const CUmemLocation& location);
 
+inline bool is_host(const CUmemLocation& location) {
+  return location.type >= CU_MEM_LOCATION_TYPE_HOST &&
+         location.type <= CU_MEM_LOCATION_TYPE_HOST_NUMA_CURRENT;
+}
+
+// The GPU whose memory is also the host's, if there is one.
+Card* integrated_card();
+
 // After cuInit: learns every card, and warns of entries in the limit that fit none.
 void survey_cards();
 

@@ -1,12 +1,11 @@
 #include "shim/books/contexts.h"
 
 #include <fmt/format.h>
-#include <unistd.h>
 
+#include "shim/books/accounts.h"
 #include "shim/books/addresses.h"
 #include "shim/books/cards.h"
 #include "shim/books/estimates.h"
-#include "shim/books/job.h"
 #include "shim/books/meter.h"
 #include "shim/books/queued_frees.h"
 #include "shim/books/streams.h"
@@ -16,6 +15,9 @@
 
 namespace gpuguard {
 namespace {
+
+// Sixteen at once take 4 s on an H100. A process that takes much longer has been stopped.
+constexpr std::int64_t kLongestContextMs = 20'000;
 
 void warn_if_limit_is_too_small(Card& card) {
   std::unique_lock locked(books().lock);
@@ -58,19 +60,49 @@ bool is_primary_gone(const Card& card) {
 
 }  // namespace
 
-ContextBirth::ContextBirth(Card& card) : card_(card) {
-  if (!card.is_measured) return;
-  const RelaxedCapture relaxed;
-  const NvmlReader& nvml = books().nvml.get();
-  processes_before_ = nvml.processes(card.facts.name.uuid).value_or(std::vector<ProcessUse>{});
-  nvml_free_before_ = nvml.free_memory(card.facts.name.uuid);
-  // The runtime makes the primary context current before it exists, and asking then leaves an error in the
-  // driver's own log.
-  if (!is_primary_charged(card) && created_context(current_handle()) == nullptr) return;
-  if (const auto figures = real_figures(card)) cuda_free_before_ = figures->free;
+ContextBirth::ContextBirth(Card& card, Of kind) : card_(card) {
+  if (!card.is_measured || reserve(kind)) gauge_.emplace(card, reserved_);
 }
 
-void ContextBirth::finish_created(CUcontext handle) {
+ContextBirth::~ContextBirth() {
+  if (!card_.is_measured) return;
+  const Locked locked(books().lock);
+  if (has_reserved_primary_) card_.is_primary_reserved = false;
+  if (reserved_ == 0) return;
+  card_.budget.cancel(reserved_);
+  card_.share->end_guess();
+}
+
+bool ContextBirth::try_reserve(Of kind, Bytes size, Bytes margin) {
+  const Locked locked(books().lock);
+  card_.budget.follow_limit();
+  // Threads that retain the primary context together make only one.
+  const bool is_covered = kind == Of::primary && (card_.is_primary_reserved || card_.primary.is_live);
+  if (is_covered || card_.budget.limit() == kUnlimited) return true;
+  if (!card_.budget.try_reserve_context(size, margin)) return false;
+  reserved_ = size;
+  if (kind == Of::primary) has_reserved_primary_ = card_.is_primary_reserved = true;
+  return true;
+}
+
+// Until a context has been measured on the card, starts go ahead together only while there is room to spare.
+// The rest wait for that measurement, and are not refused on a guess.
+bool ContextBirth::reserve(Of kind) {
+  const std::int64_t deadline_ms = coarse_time_ms() + kLongestContextMs;
+  const Bytes guess = guessed_context_size(card_);
+  for (bool has_made_room = false;;) {
+    const auto learnt = learnt_context_size(card_);
+    const Bytes margin = has_made_room ? 1 : std::max<Bytes>(kLargestContext - guess, 1);
+    if (try_reserve(kind, learnt.value_or(guess), learnt ? 0 : margin)) return true;
+    if (coarse_time_ms() < deadline_ms &&
+        (await_room_in_doubt(card_, deadline_ms) || learnt_context_size(card_) != learnt))
+      continue;
+    if (std::exchange(has_made_room, true)) return false;
+    make_room(card_);
+  }
+}
+
+bool ContextBirth::finish_created(CUcontext handle) {
   auto fresh = std::make_unique<Context>(Context{{&card_}, true});
   Context& context = *fresh;
   std::unique_lock locked(books().lock);
@@ -78,54 +110,42 @@ void ContextBirth::finish_created(CUcontext handle) {
   ++context_generation;
   locked.unlock();
   if (fresh) refund(*fresh);  // The handle's last owner died unseen.
-  charge(context, handle);
+  return charge(context, handle);
 }
 
-void ContextBirth::finish_primary(CUcontext handle) {
+bool ContextBirth::finish_primary(CUcontext handle) {
   std::unique_lock locked(books().lock);
-  if (std::exchange(card_.primary.is_live, true)) return;
+  if (std::exchange(card_.primary.is_live, true)) return true;
   locked.unlock();
-  charge(card_.primary, handle);
+  return charge(card_.primary, handle);
 }
 
-void ContextBirth::charge(Context& context, CUcontext handle) {
-  if (!card_.is_measured) return;
+bool ContextBirth::charge(Context& context, CUcontext handle) {
+  if (!card_.is_measured) return true;
   const RelaxedCapture relaxed;
   const Visit visit(handle);
-  const NvmlReader& nvml = books().nvml.get();
-  const auto processes = nvml.processes(card_.facts.name.uuid);
-  const auto nvml_free = nvml.free_memory(card_.facts.name.uuid);
-  const auto figures = real_figures(card_);
+  const Bytes size = gauge_->read();
   const Bytes stack_size = handle != nullptr ? current_stack_size() : 0;
 
-  const auto [before, after] = cuda_free_before_ && figures
-                                   ? std::pair(cuda_free_before_, std::optional(figures->free))
-                                   : std::pair(nvml_free_before_, nvml_free);
-  const auto drop = before && after && before >= after ? std::optional(*before - *after) : std::nullopt;
-  const Bytes in_use = figures ? minus(figures->total, figures->free) : kUnlimited;
-  {
-    const Locked locked(books().lock);
-    if (processes && card_.own_entry.is_lost()) {
-      card_.own_entry.identify(processes_before_, *processes, static_cast<unsigned>(getpid()));
-    }
-    context.stack_size = stack_size;
-    set_estimates(context, {.base = estimate_context(drop, minus(in_use, card_.budget.used_by_job()),
-                                                     card_.facts.total)});
-  }
+  std::unique_lock locked(books().lock);
+  const Bytes reserved = std::exchange(reserved_, 0);
+  context.stack_size = stack_size;
+  card_.estimated += size - std::exchange(context.estimates, {.base = size}).sum();
+  card_.implicit_when_measured += size;
+  card_.budget.settle(reserved, Kind::implicit, size);
+  card_.share->end_guess();
+  const bool is_first = card_.budget.used() == size && card_.share->tightest().others == 0;
+  if (reserved != 0 && size > reserved && !is_first && card_.budget.is_overdrawn()) return false;
+  locked.unlock();
   measure(card_);
   warn_if_limit_is_too_small(card_);
+  return true;
 }
 
-bool has_room_for_context(Card& card) {
-  const auto is_overdrawn = [&] {
-    const Locked locked(books().lock);
-    return card.budget.is_overdrawn();
-  };
-  if (is_overdrawn()) make_room(card);
-  if (!is_overdrawn()) return true;
+CUresult refuse_context(Card& card) {
   count_refusal(card, 0);
   own_refusal.limit = card.budget.limit();
-  return false;
+  return CUDA_ERROR_OUT_OF_MEMORY;
 }
 
 bool is_primary_charged(Card& card) {
@@ -145,8 +165,7 @@ int add_attachments(CUcontext handle, int change) {
   return context != nullptr ? context->attachments += change : 0;
 }
 
-ContextDeath::ContextDeath(CUcontext created) : handle_(created) {
-  stop_watching_streams();
+ContextDeath::ContextDeath(CUcontext created) : handle_(created), queues_(created) {
   const Locked locked(books().lock);
   if (auto entry = books().created_contexts.extract(created)) context_ = std::move(entry.mapped());
   ++context_generation;
@@ -160,10 +179,14 @@ ContextDeath::~ContextDeath() {
   --books().releases_under_way;
 }
 
-void ContextDeath::finish(Card* reset) {
+void ContextDeath::finish(const Card* reset) {
+  queues_.drop_those_of_context();
   if (context_) refund(*std::exchange(context_, nullptr));
   for (Card* card = books().cards; card != nullptr; card = card->next) {
-    if (is_primary_charged(*card) && (card == reset || is_primary_gone(*card))) refund(card->primary);
+    const bool is_charged = is_primary_charged(*card);
+    if (card != reset && (!(is_charged || queues_.has_any()) || !is_primary_gone(*card))) continue;
+    queues_.drop_those_of_primary(card->ordinal());
+    if (is_charged) refund(card->primary);
   }
 }
 

@@ -5,33 +5,46 @@
 #include <vector>
 
 #include "shim/books/card.h"
+#include "shim/books/context_size.h"
+#include "shim/books/queued_frees.h"
 
 namespace gpuguard {
 
-// Made just before the driver creates a context, to see what changes on the card.
+// Made just before the driver creates a context. It reserves the size that the context is expected to have.
 class ContextBirth {
  public:
-  explicit ContextBirth(Card& card);
-  // For a context that already exists.
-  static ContextBirth unseen(Card& card) { return {card, std::nullopt}; }
+  enum class Of { created, primary };
 
-  void finish_created(CUcontext handle);
-  // Does nothing if the primary context is charged already. `handle` may be null.
-  void finish_primary(CUcontext handle);
+  ContextBirth(Card& card, Of kind);
+  // For a context that already exists.
+  static ContextBirth unseen(Card& card) { return ContextBirth(card); }
+  ContextBirth(const ContextBirth&) = delete;
+  ContextBirth& operator=(const ContextBirth&) = delete;
+  ~ContextBirth();
+
+  // False if there is no room. Only a job's first context on a card may pass its limit.
+  explicit operator bool() const { return gauge_.has_value(); }
+
+  // These two charge the context. They return false if it proved too large, and must be destroyed.
+  [[nodiscard]] bool finish_created(CUcontext handle);
+  // It does nothing if the primary context is charged already. `handle` may be null.
+  bool finish_primary(CUcontext handle);
 
  private:
-  ContextBirth(Card& card, std::nullopt_t /*nothing_known*/) : card_(card) {}
+  explicit ContextBirth(Card& card) : card_(card), gauge_(std::in_place, card) {}
 
-  void charge(Context& context, CUcontext handle);
+  bool reserve(Of kind);
+  bool try_reserve(Of kind, Bytes size, Bytes margin);
+  bool charge(Context& context, CUcontext handle);
 
   Card& card_;
-  std::vector<ProcessUse> processes_before_;
-  std::optional<Bytes> nvml_free_before_;
-  std::optional<Bytes> cuda_free_before_;
+  std::optional<ContextGauge> gauge_;
+  Bytes reserved_ = 0;
+  bool has_reserved_primary_ = false;
 };
 
-// Otherwise each process that joins a full job would take it further past its limit.
-bool has_room_for_context(Card& card);
+// Notes why, for the diagnosis of the failed call.
+CUresult refuse_context(Card& card);
 
 bool is_primary_charged(Card& card);
 
@@ -42,7 +55,7 @@ Context* created_context(CUcontext handle);
 int add_attachments(CUcontext handle, int change);
 
 // Made just before a call that may destroy contexts. It takes the created one, if any, out of the books,
-// since the driver can give its handle to another thread at once.
+// since the driver can give its handle to another thread at once. That handle may also be a green context's.
 class ContextDeath {
  public:
   explicit ContextDeath(CUcontext created = nullptr);
@@ -51,10 +64,11 @@ class ContextDeath {
   ~ContextDeath();
 
   // Refunds the created context, the primary context of `reset`, and each primary that is now inactive.
-  void finish(Card* reset = nullptr);
+  void finish(const Card* reset = nullptr);
 
  private:
   CUcontext handle_;
+  PausedQueues queues_;
   std::unique_ptr<Context> context_;
 };
 

@@ -29,6 +29,8 @@ class Driver {
 #define OWN_CALL(name) \
   Optional<decltype(::name), CUDA_ERROR_NOT_SUPPORTED> name { library_, #name }
   OWN_CALL(cuArrayDestroy);
+  OWN_CALL(cuCtxDestroy_v2);
+  OWN_CALL(cuCtxFromGreenCtx);
   OWN_CALL(cuCtxGetCurrent);
   OWN_CALL(cuCtxGetDevice);
   OWN_CALL(cuCtxGetLimit);
@@ -42,9 +44,11 @@ class Driver {
   OWN_CALL(cuDeviceGetUuid_v2);
   OWN_CALL(cuDeviceGraphMemTrim);
   OWN_CALL(cuDevicePrimaryCtxGetState);
+  OWN_CALL(cuDevicePrimaryCtxRelease);
   OWN_CALL(cuDeviceTotalMem_v2);
   OWN_CALL(cuGraphExecDestroy);
   OWN_CALL(cuGraphUpload);
+  OWN_CALL(cuGreenCtxDestroy);
   OWN_CALL(cuMemAllocManaged);
   OWN_CALL(cuMemFree);
   OWN_CALL(cuMemFree_v2);

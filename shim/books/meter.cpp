@@ -1,9 +1,11 @@
 #include "shim/books/meter.h"
 
+#include <fmt/format.h>
+
+#include "shim/books/accounts.h"
 #include "shim/books/cards.h"
 #include "shim/books/contexts.h"
 #include "shim/books/estimates.h"
-#include "shim/books/job.h"
 #include "shim/books/pools.h"
 #include "shim/books/queued_frees.h"
 #include "shim/books/streams.h"
@@ -74,13 +76,32 @@ void measure_implicit(Card& card) {
   card.budget.correct(Kind::implicit, held, std::max(guess, minus(own.least, most_explicit)));
 }
 
+// Memory that no call asked for cannot be refused, but it should not pass the limit in silence.
+void warn_if_newly_overdrawn(Card& card) {
+  std::unique_lock locked(books().lock);
+  const Bytes implicit = card.budget.held(Kind::implicit);
+  const bool has_grown = std::exchange(card.implicit_when_measured, implicit) < implicit;
+  if (!has_grown || card.budget.in_transit() != 0 || !card.budget.is_overdrawn()) return;
+  const ledger::Balance balance = card.share->tightest();
+  const Bytes used = card.budget.used() + balance.others;
+  locked.unlock();
+  session().log.say_once(
+      LogLevel::warn, "hole", label(card),
+      fmt::format(
+          "{} has {} in use of a limit of {}: code, kernels' own memory and other APIs have grown to {} with "
+          "the contexts, and cannot be refused; new allocations are refused until it fits again",
+          label(card), format_bytes(used), format_bytes(balance.limit), format_bytes(implicit)));
+}
+
 // Needs the upkeep mutex.
 void refresh(Card& card) {
   card.next_measurement_ms = card.is_measured ? coarse_time_ms() + kMeasureEveryMs : INT64_MAX;
   settle_pending_frees();
   reread_pools(card);
   sweep_job(card);
-  if (card.is_measured) measure_implicit(card);
+  if (!card.is_measured) return;
+  measure_implicit(card);
+  warn_if_newly_overdrawn(card);
 }
 
 }  // namespace
@@ -112,6 +133,8 @@ Bytes current_use(Card& card) {
 }
 
 void make_room(Card& card) {
+  constexpr std::int64_t kLongestWaitMs = 2000;
+  await_room_in_doubt(card, coarse_time_ms() + kLongestWaitMs);
   const std::lock_guard upkeep(books().upkeep);
   const RelaxedCapture relaxed;
   if (!books().is_capturing) {

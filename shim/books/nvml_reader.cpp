@@ -24,6 +24,30 @@ int NvmlReader::index(const std::string& uuid) const {
   return found != nullptr ? calls().index_of(found) : -1;
 }
 
+std::string NvmlCalls::uuid_of(nvmlDevice_t device) const {
+  std::array<char, NVML_DEVICE_UUID_V2_BUFFER_SIZE> uuid{};
+  nvmlDeviceGetUUID(device, uuid.data(), static_cast<unsigned>(uuid.size()));
+  return uuid.data();
+}
+
+std::vector<CardName> NvmlReader::cards() const {
+  constexpr unsigned kMostInstances = 8;
+  std::vector<CardName> found;
+  unsigned count = 0;
+  if (is_started_) calls().nvmlDeviceGetCount_v2(&count);
+  for (unsigned index = 0; index < count; ++index) {
+    nvmlDevice_t card = nullptr;
+    if (calls().nvmlDeviceGetHandleByIndex_v2(index, &card) != NVML_SUCCESS) continue;
+    found.push_back({static_cast<int>(index), calls().uuid_of(card)});
+    for (unsigned place = 0; place < kMostInstances; ++place) {
+      if (nvmlDevice_t instance = nullptr;
+          calls().nvmlDeviceGetMigDeviceHandleByIndex(card, place, &instance) == NVML_SUCCESS)
+        found.push_back({static_cast<int>(index), calls().uuid_of(instance)});
+    }
+  }
+  return found;
+}
+
 NvmlReader::NvmlReader() : is_started_(calls().nvmlInit_v2() == NVML_SUCCESS) {}
 
 nvmlDevice_t NvmlReader::device(const std::string& uuid) const {

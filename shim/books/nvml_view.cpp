@@ -1,11 +1,10 @@
 #include "shim/books/nvml_view.h"
 
-#include <array>
 #include <cstdlib>
 
 #include "policy/visible_devices.h"
+#include "shim/books/accounts.h"
 #include "shim/books/cards.h"
-#include "shim/books/job.h"
 #include "shim/books/meter.h"
 
 namespace gpuguard {
@@ -46,9 +45,7 @@ std::optional<MemoryFigures> shown_through_nvml(nvmlDevice_t device, MemoryFigur
   for (Card* card = books().cards; card != nullptr; card = card->next) {
     if (card->nvml_handle == device) return shown_of(*card, real);
   }
-  std::array<char, NVML_DEVICE_UUID_V2_BUFFER_SIZE> buffer{};
-  calls().nvmlDeviceGetUUID(device, buffer.data(), static_cast<unsigned>(buffer.size()));
-  const std::string_view uuid = buffer.data();
+  const std::string uuid = calls().uuid_of(device);
   if (Card* card = card_with(uuid)) {
     // A handle keeps its meaning only while NVML stays open, which our reader sees to.
     if (books().nvml.peek() != nullptr) card->nvml_handle = device;
@@ -56,13 +53,14 @@ std::optional<MemoryFigures> shown_through_nvml(nvmlDevice_t device, MemoryFigur
   }
   const bool has_cuda_started = books().cards != nullptr;
   const int index = calls().index_of(device);
-  const CardName name{has_cuda_started ? -1 : ordinal_without_cuda(index, uuid), std::string(uuid), index};
+  const CardName name{has_cuda_started ? -1 : ordinal_without_cuda(index, uuid), uuid, index};
   real.total = total_as_cuda_has_it(device, real.total);
-  View view = View::of(session().settings, name, real.total);
-  const auto account = account_of_job(name, session().settings.limit.for_card(name, real.total));
-  if (account)
-    view.limit = std::min(account->limit, session().settings.site_limit.for_card(name, real.total));
-  return view.changes_figures() ? std::optional(view.shown(real, account ? account->used : 0)) : std::nullopt;
+  const auto share = share_on(name, real.total);
+  Budget budget(kUnlimited);
+  if (share) budget.share_through(*share);
+  const Bytes used = budget.used_by_job(/*forgets_the_dead=*/true);
+  const View view = View::of(session().settings, budget.limit(), real.total);
+  return view.changes_figures() ? std::optional(view.shown(real, used)) : std::nullopt;
 }
 
 }  // namespace gpuguard

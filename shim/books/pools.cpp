@@ -38,16 +38,18 @@ class Reading {
 // Needs the lock.
 void count_reading(Pool& pool, Bytes charge) {
   pool.charged = charge;
+  pool.admitted = std::min(pool.admitted, charge);
   pool.readings.store(pool.readings.load(std::memory_order_relaxed) + 1, std::memory_order_release);
 }
 
 // Needs the lock.
 bool try_charge(Pool& pool, Reservation& reservation, Bytes charge) {
-  // Otherwise this allocation could pin growth that another thread is about to give back.
-  if (pool.card->budget.is_overdrawn()) return false;
+  // The meter may have charged growth that another thread is about to give back, and this would pin it.
+  if (charge > pool.admitted && pool.card->budget.is_overdrawn()) return false;
   if (!reservation.try_settle(pool.kind, minus(charge, pool.charged))) return false;
   pool.card->budget.refund(pool.kind, minus(pool.charged, charge));
   count_reading(pool, charge);
+  pool.admitted = charge;
   return true;
 }
 
@@ -91,7 +93,11 @@ void learn_pool(CUmemoryPool handle, const CUmemLocation& location, CUmemAllocat
     const Context* context = current_context();
     card = context != nullptr ? context->card : card_at(0);
   }
-  learn_pool(handle, card, is_managed ? Kind::managed_pool : Kind::pool);
+  if (card == nullptr) {
+    learn_pool(handle, integrated_card(), Kind::pinned_pool);
+  } else {
+    learn_pool(handle, card, is_managed ? Kind::managed_pool : Kind::pool);
+  }
 }
 
 void retire_pool(CUmemoryPool handle) {
@@ -154,8 +160,8 @@ CUresult admit_graph(CUgraphExec graph, CUstream stream) {
       growth = minus(charge, pool->charged);
       return try_charge(*pool, reservation, charge);
     };
-    const CUresult result =
-        admit(*card, growth, [] { return cost_between(0, 0); }, upload, settle, [&] { make_room(*card); });
+    const CUresult result = admit(
+        *card, growth, [] { return cost_between(0, 0); }, upload, settle, [&] { make_room(*card); });
     if (result != CUDA_SUCCESS) return result;
   }
   return CUDA_SUCCESS;

@@ -3,6 +3,7 @@
 #include <thread>
 
 #include "shim/books/addresses.h"
+#include "shim/books/contexts.h"
 #include "shim/books/estimates.h"
 
 namespace gpuguard {
@@ -33,11 +34,17 @@ void end_pending(auto end) {
     books().has_pending_frees = !books().pending_frees.empty();
 }
 
+// Needs the lock.
+bool is_paused(Queue queue) {
+  return std::ranges::count(books().paused_queues, queue, &PausedQueue::queue) > 0;
+}
+
 // The queued work is taken out first, so that frees which are queued meanwhile are not credited with it.
 void drain(Queue queue, std::int64_t deadline_ms) {
   std::vector<PendingFree> taken;
   std::unique_lock locked(books().lock);
-  std::erase(books().freeing_queues, queue);
+  // A queue that was dropped since the caller listed it may have been destroyed.
+  if (is_paused(queue) || std::erase(books().freeing_queues, queue) == 0) return;
   std::erase_if(books().pending_frees, [&](const PendingFree& pending) {
     return pending.queue == queue && (taken.push_back(pending), true);
   });
@@ -66,13 +73,10 @@ void abandon(const PendingFree& pending) {
   set_estimates(context, estimates);
 }
 
-void stop_watching_if(auto is_going) {
-  const std::lock_guard upkeep(books().upkeep);
-  settle_pending_frees();
-  const Locked locked(books().lock);
-  std::erase_if(books().freeing_queues, is_going);
-  end_pending(
-      [&](const PendingFree& pending) { return is_going(pending.queue) && (abandon(pending), true); });
+// Needs the lock.
+void drop(Queue queue) {
+  std::erase(books().freeing_queues, queue);
+  end_pending([&](const PendingFree& pending) { return pending.queue == queue && (abandon(pending), true); });
 }
 
 }  // namespace
@@ -106,11 +110,55 @@ void forget_frees_of(const Context& context) {
 }
 
 void stop_watching(CUstream stream) {
-  stop_watching_if([stream](Queue queue) { return queue.stream == stream; });
+  if (is_default(stream)) return;  // The driver destroys none of these.
+  const std::lock_guard upkeep(books().upkeep);
+  settle_pending_frees();
+  const Locked locked(books().lock);
+  drop({stream, nullptr});
 }
 
-void stop_watching_streams() {
-  stop_watching_if([](Queue) { return true; });
+PausedQueues::PausedQueues(CUcontext context) : context_(context) {
+  const std::lock_guard upkeep(books().upkeep);
+  settle_pending_frees();
+  std::unique_lock locked(books().lock);
+  std::vector<Queue> queues = books().freeing_queues;
+  // Another thread's call may have destroyed these already, so they cannot be asked about.
+  std::erase_if(queues, is_paused);
+  paused_ = books().paused_queues;
+  locked.unlock();
+  for (const Queue queue : queues) {
+    PausedQueue paused{queue, queue.context, -1};
+    if (queue.stream != nullptr) driver().cuStreamGetCtx(queue.stream, &paused.owner);
+    if (const Visit visit(paused.owner); paused.owner != nullptr) driver().cuCtxGetDevice(&paused.device);
+    paused_.push_back(paused);
+  }
+  std::erase_if(paused_, [&](const PausedQueue& one) {
+    return one.owner != context && created_context(one.owner) != nullptr;
+  });
+  locked.lock();
+  books().paused_queues.insert(books().paused_queues.end(), paused_.begin(), paused_.end());
+}
+
+PausedQueues::~PausedQueues() {
+  const Locked locked(books().lock);
+  auto& all = books().paused_queues;
+  for (const PausedQueue& paused : paused_)
+    all.erase(std::ranges::find(all, paused.queue, &PausedQueue::queue));
+}
+
+void PausedQueues::drop_if(auto is_gone) {
+  const Locked locked(books().lock);
+  for (const PausedQueue& paused : paused_) {
+    if (is_gone(paused) || paused.device < 0) drop(paused.queue);
+  }
+}
+
+void PausedQueues::drop_those_of_context() {
+  drop_if([&](const PausedQueue& paused) { return paused.owner == context_; });
+}
+
+void PausedQueues::drop_those_of_primary(CUdevice device) {
+  drop_if([device](const PausedQueue& paused) { return paused.device == device; });
 }
 
 void settle_pending_frees() {

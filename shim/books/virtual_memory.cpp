@@ -27,18 +27,19 @@ ArrayRegion region_of(const CUarrayMapInfo& change) {
 Physical::~Physical() {
   if (size == 0) return;
   const Locked locked(books().lock);
-  card.budget.refund(Kind::mapped, size);
-  if (books().trace) books().trace->freed(card, Kind::mapped, reinterpret_cast<std::uint64_t>(this), size);
+  card.budget.refund(kind, size);
+  if (books().trace) books().trace->freed(card, kind, reinterpret_cast<std::uint64_t>(this), size);
 }
 
-bool settle_physical(Card& card, Reservation& reservation, CUmemGenericAllocationHandle handle, Bytes size) {
-  const auto memory = std::make_shared<Physical>(card);
+bool settle_physical(Card& card, Kind kind, Reservation& reservation, CUmemGenericAllocationHandle handle,
+                     Bytes size) {
+  const auto memory = std::make_shared<Physical>(card, kind);
   std::shared_ptr<Physical> stale;
   const Locked locked(books().lock);
-  if (!reservation.try_settle(Kind::mapped, size)) return false;
+  if (!reservation.try_settle(kind, size)) return false;
   memory->size = size;
   if (books().trace)
-    books().trace->allocated(card, Kind::mapped, reinterpret_cast<std::uint64_t>(memory.get()), size);
+    books().trace->allocated(card, kind, reinterpret_cast<std::uint64_t>(memory.get()), size);
   stale = refer(handle, memory);
   return true;
 }

@@ -11,18 +11,20 @@ namespace gpuguard {
 // Refunds its charge when the last holder lets go. That takes the lock, so no holder may die under it.
 class Physical {
  public:
-  explicit Physical(Card& on) : card(on) {}
+  Physical(Card& on, Kind of) : card(on), kind(of) {}
   Physical(const Physical&) = delete;
   Physical& operator=(const Physical&) = delete;
   ~Physical();
 
   Card& card;
+  const Kind kind;
   Bytes size = 0;
 };
 
-bool settle_physical(Card& card, Reservation& reservation, CUmemGenericAllocationHandle handle, Bytes size);
+bool settle_physical(Card& card, Kind kind, Reservation& reservation, CUmemGenericAllocationHandle handle,
+                     Bytes size);
 
-// Null for host memory, imports and multicast objects.
+// Null for memory that is not the card's, imports and multicast objects.
 std::shared_ptr<Physical> physical_of(CUmemGenericAllocationHandle handle);
 // `handle` is the driver's for that address. The books forget it at its last release.
 std::shared_ptr<Physical> physical_at(CUdeviceptr address, CUmemGenericAllocationHandle handle);

@@ -6,8 +6,9 @@
 #include <random>
 #include <thread>
 
+#include "policy/accounts/usage.h"
 #include "policy/files.h"
-#include "policy/ledger/reader.h"
+#include "shim/books/accounts.h"
 #include "shim/books/cards.h"
 #include "shim/log/calls.h"
 
@@ -28,27 +29,41 @@ std::optional<Bytes> free_on(const Card& card) {
   return available ? std::optional(leading_number(*available) * kKiB) : std::nullopt;
 }
 
-// What jobs that waited, and were let in, have yet to take.
+// The jobs on this card that have waited, and were let in or are about to be.
+std::vector<ledger::Usage> admitted_jobs(const Card& card) {
+  auto jobs = read_usage(*accounts().ledger, own_job().state_folder);
+  std::erase_if(jobs, [&](const ledger::Usage& job) {
+    return job.admission == Admission::none || job.uuid != card.facts.name.uuid;
+  });
+  return jobs;
+}
+
+// What they have yet to take. A job around this one was promised its memory for this one too.
 Bytes promised_to_others(const Card& card) {
   Bytes promised = 0;
-  for (const auto& account : ledger::read_accounts(session().state_folder, geteuid())) {
-    if (account.admission != Admission::none && account.uuid == card.facts.name.uuid &&
-        account.file != card.share->address().name) {
-      promised = plus(promised, minus(account.limit, account.used));
-    }
+  for (const ledger::Usage& job : admitted_jobs(card)) {
+    if (std::ranges::count(accounts().chain.accounts(), job.account, &Account::key) == 0)
+      promised = plus(promised, minus(job.limit, job.used));
   }
   return promised;
 }
 
-void change_admission(Card& card, Admission from, Admission to) {
+void set_admission(Card& card, Admission admission) {
   const Locked locked(books().lock);
-  card.share->set_admission(from, to);
+  card.share->set_admission(admission);
 }
 
-bool is_job_in(Card& card) {
+// A job's later processes do not wait for its first.
+bool follow_own_job_in(Card& card) {
+  const auto is_own = [](const ledger::Usage& job) {
+    return job.account == own_job().key && job.admission == Admission::granted;
+  };
+  if (std::ranges::any_of(admitted_jobs(card), is_own)) {
+    set_admission(card, Admission::granted);
+    return true;
+  }
   const Locked locked(books().lock);
-  card.share->sweep();
-  return card.share->admission() == Admission::granted || card.budget.used_by_job() != 0;
+  return card.budget.used() != 0 || card.share->count_holders_in(own_job()) != 0;
 }
 
 Bytes needed_by(const Card& card) {
@@ -61,11 +76,11 @@ bool try_enter(Card& card) {
     const Bytes promised = promised_to_others(card);
     return minus(free_on(card).value_or(0), promised) >= needed_by(card);
   };
-  if (is_job_in(card)) return true;
+  if (follow_own_job_in(card)) return true;
   if (!fits()) return false;
-  change_admission(card, Admission::none, Admission::claimed);
+  set_admission(card, Admission::claimed);
   const bool has_won = fits();
-  change_admission(card, Admission::claimed, has_won ? Admission::granted : Admission::none);
+  set_admission(card, has_won ? Admission::granted : Admission::none);
   return has_won;
 }
 
@@ -73,7 +88,8 @@ bool try_enter(Card& card) {
 
 bool wait_for_room(Card& card) {
   const auto wait = session().settings.wait;
-  if (wait.count() == 0 || !card.share || !card.view().is_limited() || card.has_waited) return true;
+  if (wait.count() == 0 || !card.share || !accounts().ledger || !card.view().is_limited() || card.has_waited)
+    return true;
   Log& log = session().log;
   if (!free_on(card)) {
     log.say_once(LogLevel::warn, "wait", "",

@@ -9,6 +9,7 @@
 #include "diagnosis/rules/rules.h"
 #include "shim/explain/explain.h"
 #include "shim/explain/loads.h"
+#include "shim/interruption.h"
 #include "shim/loader/libraries.h"
 #include "shim/session.h"
 
@@ -84,7 +85,7 @@ void watch_exit() {
   if (history().is_watching_exit.exchange(true)) return;
   const auto at_exit = [](int status, void* watched) {
     // A forked child inherits this handler, but not the history.
-    if (watched != the_history.peek()) return;
+    if (watched != the_history.peek() || is_hook_interrupted()) return;
     try {
       explain_the_end(status != 0);
     } catch (const std::exception&) {  // Out of host memory: the exit goes on unexplained.

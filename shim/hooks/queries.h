@@ -3,10 +3,11 @@
 
 #include <limits>
 
+#include "shim/books/accounts.h"
 #include "shim/books/cards.h"
-#include "shim/books/job.h"
 #include "shim/books/meter.h"
 #include "shim/books/nvml_view.h"
+#include "shim/loader/hook.h"
 
 namespace gpuguard::hooks {
 
@@ -42,6 +43,7 @@ CUresult get_total_memory(auto real, auto* total, CUdevice device) {
 
 nvmlReturn_t get_nvml_memory(auto real, nvmlDevice_t device, auto* memory) {
   const nvmlReturn_t result = real(device, memory);
+  const OwnCalls own(Api::driver);
   const auto shown =
       result == NVML_SUCCESS ? shown_through_nvml(device, {memory->free, memory->total}) : std::nullopt;
   if (!shown) return result;

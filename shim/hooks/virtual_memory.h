@@ -12,11 +12,14 @@ using PhysicalId = CUmemGenericAllocationHandle;
 CUresult create_physical(auto real, PhysicalId* handle, std::size_t size,
                          const CUmemAllocationProp* properties, unsigned long long flags) {
   const auto take = [&] { return real(handle, size, properties, flags); };
-  Card* card = handle != nullptr && properties != nullptr ? card_at(properties->location) : nullptr;
+  if (handle == nullptr || properties == nullptr) return take();
+  const bool is_on_host = is_host(properties->location);
+  Card* card = is_on_host ? integrated_card() : card_at(properties->location);
+  const Kind kind = is_on_host ? Kind::pinned : Kind::mapped;
   if (card == nullptr) return take();
   return admit(
       *card, size, [&] { return cost_between(size, size); }, take,
-      [&](Reservation& reservation) { return settle_physical(*card, reservation, *handle, size); },
+      [&](Reservation& reservation) { return settle_physical(*card, kind, reservation, *handle, size); },
       [&] { driver().cuMemRelease(std::exchange(*handle, 0)); });
 }
 

@@ -12,6 +12,7 @@
 #include "shim/log/calls.h"
 #include "shim/saved_errno.h"
 #include "shim/session.h"
+#include "shim/spare_stack.h"
 
 namespace gpuguard {
 
@@ -57,13 +58,10 @@ Result handle_and_log(Result (*real)(Args...), Args... args) {
   return result;
 }
 
-// The real function comes last, so that a wrapper only loads it and jumps here.
 template <class Row, class Result, class... Args>
-[[gnu::noinline]] Result dispatch(Args... args, void* real_address) {
+[[gnu::noinline]] Result run_hook(Args... args, void* real_address) {
   constexpr const Hook& hook = Row::kHook;
   const auto real = reinterpret_cast<Result (*)(Args...)>(real_address);
-  // A library that forwards to another of its kind (cuDNN 9, WSL2's libcuda) makes one call, not two.
-  if (active_hook(hook.api) != nullptr) return real(args...);
   const HookScope scope(hook);
   try {
     if constexpr (hook.role == Role::resolver) {
@@ -78,6 +76,16 @@ template <class Row, class Result, class... Args>
     return static_cast<Result>(hook.api == Api::nvml ? int{NVML_ERROR_MEMORY}
                                                      : int{CUDA_ERROR_OUT_OF_MEMORY});
   }
+}
+
+// The real function comes last, so that a wrapper only loads it and jumps here.
+template <class Row, class Result, class... Args>
+[[gnu::noinline]] Result dispatch(Args... args, void* real) {
+  // A library that forwards to another of its kind (cuDNN 9, WSL2's libcuda) makes one call, not two.
+  if (active_hook(Row::kHook.api) != nullptr) return reinterpret_cast<Result (*)(Args...)>(real)(args...);
+  if (may_lack_stack()) [[unlikely]]
+    return with_enough_stack([=] { return run_hook<Row, Result, Args...>(args..., real); });
+  return run_hook<Row, Result, Args...>(args..., real);
 }
 
 }  // namespace gpuguard

@@ -50,7 +50,7 @@ inline constexpr int kNewestKnownCuda = 13050;
   HOOK(cuDevicePrimaryCtxReset,           ,  7000, release,  reset_primary,      "dev") \
   HOOK(cuDevicePrimaryCtxReset,        _v2, 11000, release,  reset_primary,      "dev") \
   HOOK(cuGreenCtxCreate,                  , 12040, startup,  create_green,       "phCtx desc dev flags") \
-  HOOK(cuGreenCtxDestroy,                 , 12040, release,  let_go_of_primary,  "hCtx") \
+  HOOK(cuGreenCtxDestroy,                 , 12040, release,  destroy_green,      "hCtx") \
   \
   HOOK(cuCtxSetLimit,                     ,  3010, memory,   set_context_limit,  "limit value") \
   HOOK(cuModuleLoad,                      ,  2000, code,     load_code,          "module fname") \

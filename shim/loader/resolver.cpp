@@ -20,7 +20,7 @@ const Hook* select_abi(const char* base, int version, cuuint64_t flags) {
 }
 
 void warn_of_hole(const Hook& newest, int version) {
-  if (!session().settings.has_limit()) return;
+  if (!session().chain.has_limit()) return;
   session().log.say_once(
       LogLevel::warn, "hole", newest.base,
       fmt::format("{} for CUDA {}.{} has a form that this gpuguard does not know, so the limit has a hole: "

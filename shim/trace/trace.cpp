@@ -6,9 +6,10 @@
 
 #include <chrono>
 
-#include "policy/ledger/reader.h"
 #include "policy/trace_format.h"
 #include "policy/uncancellable.h"
+#include "shim/books/accounts.h"
+#include "shim/interruption.h"
 #include "shim/log/error_names.h"
 #include "shim/log/output.h"
 #include "shim/session.h"
@@ -50,7 +51,7 @@ std::uint64_t new_process_id() {
 
 }  // namespace
 
-Trace::Trace(std::string path, const JobName& job)
+Trace::Trace(std::string path, const Account& job)
     : process_(new_process_id()),
       file_(std::move(path), line_of("start", {{"format", std::string(kTraceFormat)},
                                                {"version", std::int64_t{kTraceVersion}},
@@ -58,7 +59,7 @@ Trace::Trace(std::string path, const JobName& job)
                                                {"host", host_name()},
                                                {"name", program_invocation_short_name},
                                                {"job", job.label},
-                                               {"job_key", job.key}})) {}
+                                               {"job_key", job.id}})) {}
 
 void Trace::allocated(Card& card, Kind kind, std::uint64_t key, Bytes size) {
   note({"alloc", &card, kind, ids_[key] = ++last_id_, size});
@@ -113,12 +114,9 @@ std::uint64_t Trace::stack_id() {
 }
 
 // A process that is killed writes no last line, so its job's other processes say who is left.
-std::string Trace::members_line(const Card& card) const {
-  const auto account = ledger::read_account(session().state_folder, geteuid(), card.share->address().name);
-  if (!account) return "";
-  std::vector<std::string> pids;
-  pids.reserve(account->holders.size());
-  for (const auto& holder : account->holders) pids.push_back(std::to_string(holder.pid));
+std::string Trace::members_line(Card& card) const {
+  std::vector<std::string> pids{std::to_string(getpid())};
+  for (const auto& holder : card.share->holders_in(own_job())) pids.push_back(std::to_string(holder.pid));
   return line_of("members", {{"gpu", std::int64_t{card.ordinal()}}, {"pids", pids}});
 }
 
@@ -127,7 +125,7 @@ void Trace::write_changes() {
   const std::uint64_t stack = changes ? stack_id() : 0;
   std::string lines;
   auto out = std::back_inserter(lines);
-  std::vector<const Card*> with_new_members;
+  std::string members;
   std::string introductions;
 
   std::unique_lock locked(books().lock);
@@ -139,14 +137,15 @@ void Trace::write_changes() {
     const bool has_changes = changes && std::ranges::count(*changes, card, &Change::card) > 0;
     if (!is_new && !has_changes && used == state.used) continue;
     card->budget.used_by_job(/*forgets_the_dead=*/true);
-    const CardState now{used, card->budget.limit(), card->share ? card->share->other_holders() : 0};
+    const CardState now{used, card->budget.limit(),
+                        card->share ? card->share->count_holders_in(own_job()) : 0};
     if (is_new || now.limit != state.limit) {
       introductions += line_of("gpu", {{"gpu", std::int64_t{card->ordinal()}},
                                        {"uuid", card->facts.name.uuid},
                                        {"total", card->facts.total},
                                        {"limit", now.limit == kUnlimited ? 0 : now.limit}});
     }
-    if (card->share && (is_new || now.other_holders < state.other_holders)) with_new_members.push_back(card);
+    if (card->share && (is_new || now.other_holders < state.other_holders)) members += members_line(*card);
     state = now;
     if (!has_changes) {
       fmt::format_to(
@@ -171,12 +170,12 @@ void Trace::write_changes() {
   if (!introductions.empty()) file_.append(introductions);
   locked.unlock();
 
-  for (const Card* card : with_new_members) lines.insert(0, members_line(*card));
-  write(lines);
+  write(members.empty() ? lines : members + lines);
 }
 
 void Trace::flush(const Hook& hook, const void* real, int code) noexcept {
   const Uncancellable uncancellable;
+  const SignalsDeferred signals;
   try {
     const bool is_refusal = unwritten != nullptr && unwritten->back().id == 0;
     write_changes();
@@ -189,6 +188,15 @@ void Trace::flush(const Hook& hook, const void* real, int code) noexcept {
   }
 }
 
-void Trace::finish() { write(line_of("exit", {})); }
+void Trace::finish() noexcept {
+  std::array<char, 128> line{};
+  const char* end = fmt::format_to(
+      line.data(), FMT_COMPILE("{{\"event\":\"exit\",\"process\":{},\"time\":{}}}\n"), process_, now_us());
+  const SignalsDeferred signals;
+  try {
+    file_.append(std::string_view(line.data(), end));
+  } catch (const std::exception&) {  // Out of host memory: the process reads as one that was killed.
+  }
+}
 
 }  // namespace gpuguard

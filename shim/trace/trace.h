@@ -5,7 +5,7 @@
 #include <mutex>
 #include <set>
 
-#include "policy/job.h"
+#include "policy/accounts/chain.h"
 #include "shim/books/card.h"
 #include "shim/loader/hook.h"
 #include "shim/log/event.h"
@@ -15,7 +15,7 @@ namespace gpuguard {
 
 class Trace {
  public:
-  Trace(std::string path, const JobName& job);
+  Trace(std::string path, const Account& job);
 
   // These two need the books' lock. `key` tells live allocations apart.
   void allocated(Card& card, Kind kind, std::uint64_t key, Bytes size);
@@ -25,7 +25,8 @@ class Trace {
 
   // At the end of each hooked call. `code` is its result.
   void flush(const Hook& hook, const void* real, int code) noexcept;
-  void finish();
+  // It allocates nothing, since a signal handler may have called exit.
+  void finish() noexcept;
 
  private:
   struct CardState {
@@ -38,7 +39,7 @@ class Trace {
   void write(const std::string& lines);
   std::uint64_t stack_id();
   [[nodiscard]] std::string line_of(const char* event, Fields fields) const;
-  [[nodiscard]] std::string members_line(const Card& card) const;
+  [[nodiscard]] std::string members_line(Card& card) const;
 
   const std::uint64_t process_;
   TraceFile file_;

@@ -82,6 +82,14 @@ TEST_P(Implicit, CodeAndLimitsLowerWhatRemains) {
   expect_books_agree();
 }
 
+TEST_P(Implicit, AStackThatDoesNotFitIsRefused) {
+  start();
+  ASSERT_NE(path_named("plain").take(kGiB), nullptr);
+  EXPECT_REFUSED(cuCtxSetLimit(CU_LIMIT_STACK_SIZE, 32 * kKiB));
+  EXPECT_LE(on_card(), kLimit);
+  expect_books_agree();
+}
+
 TEST_P(Implicit, ALibraryCountsFromItsFirstUse) {
   start();
   const Size free_at_start = shown_free();

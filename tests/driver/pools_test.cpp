@@ -84,6 +84,89 @@ TEST_F(Pools, OnTheHostCostNothing) {
   EXPECT_CU(cuMemAllocFromPoolAsync(&block, kLimit, pool_on(CU_MEM_LOCATION_TYPE_HOST_NUMA, 0), nullptr));
 }
 
+TEST_F(Pools, OnTheHostCountOnAnIntegratedGpuAsDoesVirtualMemory) {
+  NEEDS_SIMULATOR();
+  setenv("GPUSIM_TRAITS", "integrated", 1);
+  start();
+  const Size free_at_start = shown_free();
+  for (const CUmemLocationType type : {CU_MEM_LOCATION_TYPE_HOST, CU_MEM_LOCATION_TYPE_HOST_NUMA}) {
+    const auto there = physical_on(type, 0);
+    CUmemoryPool pool = pool_on(type, 0);
+    CUmemGenericAllocationHandle handle = 0;
+    CUdeviceptr block = 0;
+    ASSERT_CU(cuMemCreate(&handle, kGiB, &there, 0));
+    EXPECT_REFUSED(cuMemAllocFromPoolAsync(&block, kGiB, pool, nullptr));
+    ASSERT_CU(cuMemRelease(handle));
+    ASSERT_CU(cuMemAllocFromPoolAsync(&block, kGiB, pool, nullptr));
+    EXPECT_REFUSED(cuMemCreate(&handle, kGiB, &there, 0));
+    EXPECT_EQ(shown_free(), kLimit - on_card());
+    ASSERT_CU(cuMemFreeAsync(block, nullptr));
+    ASSERT_CU(cuStreamSynchronize(nullptr));
+  }
+  EXPECT_NE(path_named("plain").take(free_at_start), nullptr);
+}
+
+// Fills the limit but for what is held already, and then loads code, which cannot be refused.
+void overdraw() {
+  std::size_t free = 0;
+  CUmodule module = nullptr;
+  ASSERT_CU(cuMemGetInfo(&free, nullptr));
+  ASSERT_NE(path_named("plain").take(free / (2 * kMiB) * (2 * kMiB)), nullptr);
+  ASSERT_CU(cuModuleLoadData(&module, ptx_with(200 * kMiB, 16).c_str()));
+  ASSERT_CU(cuMemGetInfo(&free, nullptr));
+}
+
+TEST_F(Pools, AnOverdrawnJobIsToldSoAndStillGetsItsIdleReserve) {
+  start();
+  path_named("own_pool").take(256 * kMiB)();
+  ASSERT_CU(cuCtxSynchronize());
+  overdraw();
+  EXPECT_THAT(log(), testing::HasSubstr("cannot be refused"));
+  const Size before = on_card();
+  EXPECT_NE(path_named("own_pool").take(128 * kMiB), nullptr);
+  EXPECT_NEAR(on_card(), before, tolerance());
+  EXPECT_EQ(path_named("own_pool").take(256 * kMiB), nullptr);
+}
+
+TEST_F(Pools, APendingFreeOutlastsTheEndOfOtherContextsAndOfANullStream) {
+  NEEDS_SIMULATOR();
+  setenv("GPUSIM_TRAITS", "no-nvml", 1);
+  setenv("GPUSIM_CARDS", "16G,16G", 1);
+  start();
+  const Size free_at_start = shown_free();
+  CUstream stream = new_stream();
+  for (CUstream busy : {stream, CUstream{}}) {
+    CUdeviceptr block = 0;
+    CUcontext other = nullptr;
+    ASSERT_CU(cuMemAlloc(&block, kGiB));
+    {
+      const Blockage blockage(busy);
+      ASSERT_CU(cuMemFreeAsync(block, busy));
+      ASSERT_CU(cuCtxCreate(&other, nullptr, 0, 0));
+      ASSERT_CU(cuCtxDestroy(other));
+      ASSERT_CU(cuDevicePrimaryCtxRetain(&other, 1));
+      ASSERT_CU(cuDevicePrimaryCtxRelease(1));
+      EXPECT_NE(cuStreamDestroy(nullptr), CUDA_SUCCESS);
+    }
+    EXPECT_NEAR(shown_free(), free_at_start, kMiB);
+  }
+}
+
+TEST_F(Pools, TheStreamsOfAContextThatHasGoneAreNeverTouchedAgain) {
+  NEEDS_SIMULATOR();
+  start();
+  CUcontext other = nullptr;
+  ASSERT_CU(cuCtxCreate(&other, nullptr, 0, 0));
+  for (const bool is_primary : {false, true}) {
+    CUstream stream = new_stream();
+    CUdeviceptr block = 0;
+    ASSERT_CU(cuMemAllocAsync(&block, kMiB, stream));
+    ASSERT_CU(cuMemFreeAsync(block, stream));
+    ASSERT_CU(is_primary ? cuDevicePrimaryCtxReset(0) : cuCtxDestroy(other));
+    EXPECT_EQ(path_named("physical").take(kLimit) != nullptr, is_primary);
+  }
+}
+
 TEST_F(Pools, AStreamThatWaitsForTheHostDoesNotHangARefusal) {
   start();
   CUstream stream = new_stream();
@@ -170,6 +253,21 @@ TEST_F(Graphs, OneThatDoesNotFitIsRefusedAtLaunch) {
   EXPECT_REFUSED(cuGraphLaunch(graph, stream));
   EXPECT_LE(on_card(), kLimit + tolerance());
   EXPECT_THAT(log(), testing::HasSubstr("cuGraphLaunch refused: 3 GiB"));
+}
+
+TEST_F(Graphs, AnOverdrawnJobCanLaunchThoseThatTakeNothingMore) {
+  start();
+  CUstream stream = new_stream();
+  CUgraphExec empty = captured(stream, [] {});
+  CUgraphExec allocating = captured(stream, [&] {
+    CUdeviceptr block = 0;
+    EXPECT_CU(cuMemAllocAsync(&block, 256 * kMiB, stream));
+    EXPECT_CU(cuMemFreeAsync(block, stream));
+  });
+  ASSERT_CU(cuGraphLaunch(allocating, stream));
+  overdraw();
+  EXPECT_CU(cuGraphLaunch(empty, stream));
+  EXPECT_CU(cuGraphLaunch(allocating, stream));
 }
 
 TEST_F(Graphs, AnUploadAtInstantiationIsCounted) {

@@ -23,12 +23,8 @@ def job(machine):
     return worker
 
 
-def jobs(machine):
-    return json.loads(machine.gpuguard("ps", "--json").out)["jobs"]
-
-
 def test_ps_lists_live_jobs(machine, job):
-    [listed] = jobs(machine)
+    [listed] = machine.jobs()
     figures = [listed[key] for key in ("job", "gpu", "used", "peak", "limit", "refusals")]
     assert figures == ["train", UUID, 1324 * MIB, 1836 * MIB, 2 * GIB, 1]
     assert [process["pid"] for process in listed["processes"]] == [job.process.pid]
@@ -36,13 +32,13 @@ def test_ps_lists_live_jobs(machine, job):
         r"\ntrain +\w+ +GPU-a0b1c2d3 +1.293 GiB +1.793 GiB +2 GiB +1 +1\n", machine.gpuguard("ps").out
     )
     job.kill()
-    assert jobs(machine) == []
+    assert machine.jobs() == []
 
 
 def test_run_names_its_job_and_set_can_give_it_a_limit(machine):
     worker = machine.worker([COMMAND, "run", "--"])
     assert worker("start(), allocate(4 * GIB), free()") == (0, 0, 0)
-    [listed] = jobs(machine)
+    [listed] = machine.jobs()
     assert listed["limit"] is None
     machine.gpuguard("set", listed["job"], "--limit", "25%")
     assert worker("allocate(4 * GIB), figures()[1]") == (2, 4096)
@@ -60,12 +56,16 @@ def test_lowering_a_limit_frees_nothing_and_refuses_growth(machine, job):
     assert job("free(), allocate(512 * MIB)") == (0, 0)
 
 
-def test_a_lowered_limit_survives_the_folders_deletion(machine, job):
-    machine.gpuguard("set", "train", "--limit", "1400M")
-    assert job("allocate(256 * MIB)") == 2
-    shutil.rmtree(machine.folder / "state")
-    assert job("allocate(256 * MIB)") == 2
-    assert jobs(machine)[0]["limit"] == 1400 * MIB
+def test_set_reaches_a_job_before_it_starts_cuda_and_the_cards_that_it_uses_later(machine):
+    machine.base["GPUSIM_CARDS"] = "16G,16G,8G"
+    worker = machine.worker([COMMAND, "run", "--job=train", "--limit=2G", "--"])
+    worker("0")
+    assert [(one["job"], one["gpu"], one["limit"]) for one in machine.jobs()] == [("train", "", 2 * GIB)]
+    assert "yet to use" in machine.gpuguard("set", "train", "--limit", "25%").out
+    assert worker("start(0), figures()[1]") == (0, 4096)
+    machine.gpuguard("set", "train", "--limit", "1=1G")
+    assert worker("[start(card) or figures()[1] for card in range(3)]") == [4096, 1024, 2048]
+    assert [one["limit"] for one in machine.jobs()] == [4 * GIB, GIB, 2 * GIB]
 
 
 @pytest.mark.parametrize(
@@ -79,7 +79,7 @@ def test_a_lowered_limit_survives_the_folders_deletion(machine, job):
 )
 def test_set_refuses_bad_input_and_changes_nothing(machine, job, name, limit, message):
     assert message in machine.gpuguard("set", name, "--limit", limit, status=125).err
-    assert jobs(machine)[0]["limit"] == 2 * GIB
+    assert machine.jobs()[0]["limit"] == 2 * GIB
 
 
 def test_top_shows_the_real_card_even_when_it_is_preloaded(machine, job):
@@ -153,7 +153,7 @@ def test_root_sees_every_user_and_others_only_themselves(machine):
         environment = machine.environment(LD_PRELOAD=None, GPUSIM_STATE=public / "cards")
         with subprocess.Popen(hold, env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as theirs:
             theirs.stdout.readline()
-            assert {(listed["job"], listed["user"]) for listed in jobs(machine)} == {
+            assert {(listed["job"], listed["user"]) for listed in machine.jobs()} == {
                 ("roots", "root"),
                 ("theirs", "nobody"),
             }

@@ -4,7 +4,6 @@ import os
 import pty
 import random
 import shlex
-import shutil
 import signal
 import subprocess
 import time
@@ -18,10 +17,6 @@ TAKE = "start() or allocate(GIB)"
 RAW_CLONE = f"ctypes.PyDLL(None).syscall({56 if os.uname().machine == 'x86_64' else 220}, 17, *[None] * 4)"
 JOB = {"limit": "2G", "job": "shared"}
 needs_namespaces = pytest.mark.skipif(not can_stage(), reason="no user namespace can use this checkout")
-
-
-def ledgers(machine):
-    return list(machine.folder.glob("state/*/*"))
 
 
 def holder(machine, **settings):
@@ -110,14 +105,14 @@ def test_cuda_and_nvml_show_what_the_job_has_left(machine):
     assert machine.python(code, **JOB).words == ["724", "0", "424"]
 
 
-def test_newcomers_to_a_full_job_take_it_at_most_one_context_past_its_limit(machine):
+def test_newcomers_to_a_full_job_are_refused_their_contexts(machine):
     first = holder(machine)
     assert first("allocate(700 * MIB)") == 0
-    newcomers = [machine.worker(**JOB) for _ in range(3)]
-    assert [newcomer("start()") for newcomer in newcomers] == [0, 2, 2]
-    assert first("card_count('peak'), free()") == (2324, 0)
-    assert newcomers[1]("start()") == 0
-    assert "limit-too-small" in newcomers[2].finish()
+    newcomers = [machine.worker(**JOB) for _ in range(2)]
+    assert [newcomer("start()") for newcomer in newcomers] == [2, 2]
+    assert first("card_count('peak'), free()") == (2024, 0)
+    assert newcomers[0]("start()") == 0
+    assert "limit-too-small" in newcomers[1].finish()
 
 
 def test_without_nvml_a_jobs_own_memory_is_not_taken_for_a_newcomers_context(machine):
@@ -138,8 +133,7 @@ def test_64_processes_racing_at_the_limit_never_pass_it(machine):
 
 def test_random_kills_lose_no_byte_and_block_nobody(machine):
     peak, largest = crowd(machine, 6, os.environ.get("TEST_KILLS", 1000), "512M")
-    # Each newcomer's context may land on a full budget.
-    assert 512 * 0.9 < peak <= 512 + 6 * 2
+    assert 512 * 0.9 < peak <= 512
     assert largest == 512 - 2
 
 
@@ -155,8 +149,8 @@ STEPS_OF_A_START = [
 ]
 
 
-def stuck_in(machine, call):
-    worker = machine.worker(GPUSIM_FAIL=f"{call}=9999", GPUSIM_VERBOSE=1, **JOB)
+def stuck_in(machine, call, **settings):
+    worker = machine.worker(GPUSIM_FAIL=f"{call}=9999", GPUSIM_VERBOSE=1, **(JOB | settings))
     worker.send(TAKE)
     assert f"gpusim: {call} hangs\n" in worker.process.stderr
     return worker
@@ -171,9 +165,10 @@ def test_a_process_that_hangs_and_dies_while_starting_holds_nobody_up(machine, c
 
 
 def test_64_contexts_are_made_at_once_and_none_by_us(machine):
+    roomy = {"limit": "32G", "GPUSIM_CARDS": "32G"}
     for _ in range(64):
-        stuck_in(machine, "cuDevicePrimaryCtxRetain")
-    assert machine.worker(**JOB)("start(), card_count('peak')") == (0, 300)
+        stuck_in(machine, "cuDevicePrimaryCtxRetain", **roomy)
+    assert machine.worker(**(JOB | roomy))("start(), card_count('peak')") == (0, 300)
 
 
 def test_a_dead_processs_share_is_back_before_anyone_is_refused(machine):
@@ -228,103 +223,6 @@ def test_processes_with_one_pid_in_two_namespaces_are_told_apart(machine):
     assert "shared" in machine.run([*apart, COMMAND, "ps"]).out
     first.finish()
     assert second("allocate(GIB)") == 0
-
-
-@needs_namespaces
-def test_a_ledger_on_an_overlay_file_system_still_shows_who_lives(machine):
-    for name in "lower", "layers", "state":
-        (machine.folder / name).mkdir()
-    mount = "mount -t tmpfs none layers && mkdir layers/u layers/w && "
-    mount += 'mount -t overlay none -o lowerdir=lower,upperdir=layers/u,workdir=layers/w state && exec "$@"'
-    worker = machine.worker([*NAMESPACE, "sh", "-c", mount, "sh"], **JOB)
-    assert worker(TAKE) == 0
-    assert worker(f"__import__('subprocess').check_output({script(f'print({TAKE})')})") == b"2\n"
-
-
-def test_state_is_private_and_finished_jobs_leave_nothing(machine):
-    holder(machine, job="killed").kill()
-    worker = holder(machine)
-    [ledger] = ledgers(machine)
-    assert (ledger.stat().st_mode & 0o777, ledger.parent.stat().st_mode & 0o777) == (0o600, 0o700)
-    worker.finish()
-    assert ledgers(machine) == []
-
-
-def own_folder(machine):
-    (machine.folder / "state").mkdir(exist_ok=True)
-    return machine.folder / f"state/gpuguard-{os.geteuid()}"
-
-
-def make_link(machine):
-    (machine.folder / "trap").mkdir()
-    own_folder(machine).symlink_to(machine.folder / "trap")
-
-
-def make_foreign(machine):
-    if os.geteuid() != 0:
-        pytest.skip("it acts as a second user")
-    own_folder(machine).mkdir()
-    os.chown(own_folder(machine), 65534, 65534)
-
-
-def make_shared(machine):
-    own_folder(machine).mkdir()
-    own_folder(machine).chmod(0o777)
-
-
-def make_another_version(machine):
-    holder(machine).process.send_signal(signal.SIGSTOP)
-    with ledgers(machine)[0].open("r+b") as ledger:
-        ledger.write(b"ggledg\2\0")
-
-
-def expect_own_limit_and_one_warning(machine, prefix=()):
-    worker = machine.worker(prefix, **JOB)
-    assert worker(f"{TAKE}, allocate(GIB), free(), allocate(GIB)") == (0, 2, 0, 0)
-    assert worker.finish().count("keeps its own limit") == 1
-
-
-@pytest.mark.parametrize(
-    "spoil",
-    [make_link, make_foreign, make_shared, make_another_version, lambda m: (m.folder / "state").touch()],
-)
-def test_a_bad_state_folder_never_lifts_the_cap(machine, spoil):
-    spoil(machine)
-    expect_own_limit_and_one_warning(machine)
-    assert not list(machine.folder.glob("trap/*"))
-
-
-@needs_namespaces
-@pytest.mark.parametrize("options", ["ro", "size=4k"], ids=["read-only", "full"])
-def test_nor_does_one_that_cannot_be_written(machine, options):
-    mount = f'mkdir state && mount -t tmpfs -o {options} none state && exec "$@"'
-    expect_own_limit_and_one_warning(machine, [*NAMESPACE, "sh", "-c", mount, "sh"])
-
-
-@pytest.mark.parametrize(
-    "damage",
-    [
-        lambda ledger: shutil.rmtree(ledger.parents[1]),
-        lambda ledger: os.truncate(ledger, 0),
-        lambda ledger: ledger.write_bytes(bytes(ledger.stat().st_size)),
-        lambda ledger: ledger.write_bytes(
-            ledger.read_bytes()[:8] + random.Random(1).randbytes(ledger.stat().st_size - 8)
-        ),
-    ],
-    ids=["deleted", "truncated", "zeroed", "scrambled"],
-)
-def test_live_processes_publish_again_after_damage(machine, damage):
-    worker = holder(machine)
-    damage(ledgers(machine)[0])
-    assert worker("allocate(64 * MIB), allocate(GIB)") == (0, 2)
-    assert try_taking(machine) == 2
-
-
-def test_a_truncated_ledger_does_not_crash_a_free(machine):
-    worker = holder(machine)
-    os.truncate(ledgers(machine)[0], 0)
-    time.sleep(0.001)
-    assert worker("free(), allocate(4 * MIB), allocate(GIB), allocate(GIB)") == (0, 0, 0, 2)
 
 
 WAITER = {"limit": "10G", "wait": "1m"}

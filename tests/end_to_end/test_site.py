@@ -17,7 +17,7 @@ SECOND_CARD = "GPU-a1b2"
 
 
 class Site:
-    """A machine with gpuguard installed for everyone, two cards, and its own /etc and /dev/shm."""
+    """A machine with gpuguard installed for everyone, two cards, and its own /etc, /dev/shm and ledgers."""
 
     def __init__(self, folder):
         self.folder, self.running = folder, []
@@ -29,6 +29,12 @@ class Site:
             (folder / name).chmod(mode)
         (folder / "etc/ld.so.preload").write_text(f"{folder}/lib/libgpuguard.so\n")
         self.policy("GPUGUARD_LIMIT=2G")
+        self.keeper = self.start(["unshare", "--ipc", "sh", "-c", "echo; cat"])
+        self.keeper.stdout.readline()
+
+    def start(self, command):
+        self.running.append(subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE))
+        return self.running[-1]
 
     def policy(self, text):
         (self.folder / "etc/gpuguard.conf").write_text(text)
@@ -51,21 +57,23 @@ class Site:
                 *words,
             ],
         ]
-        return ["unshare", "--mount", "sh", "-c", " && ".join(shlex.join(map(str, step)) for step in steps)]
+        line = " && ".join(shlex.join(map(str, step)) for step in steps)
+        return ["nsenter", f"--target={self.keeper.pid}", "--ipc", "unshare", "--mount", "sh", "-c", line]
 
     def run(self, uid, *words, **variables):
         return subprocess.run(self.command(uid, *words, **variables), capture_output=True, text=True)
 
-    def fill(self, uid=PERSON, **variables):
+    def fill(self, uid=PERSON, prefix=(), **variables):
         """The card's size and what a program gets of it, in MiB."""
-        out = self.run(uid, self.folder / "examples/fill_card", **variables).stdout
+        out = self.run(uid, *prefix, self.folder / "examples/fill_card", **variables).stdout
         return [int(word) for word in out.split() if word.isdigit()]
 
-    def hold(self, **variables):
-        command = self.command(PERSON, self.folder / "examples/fill_card", "--hold", **variables)
-        self.running.append(subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE))
-        while b"out of memory" not in self.running[-1].stdout.readline():
-            assert self.running[-1].poll() is None
+    def hold(self, uid=PERSON, prefix=(), **variables):
+        holder = self.start(
+            self.command(uid, *prefix, self.folder / "examples/fill_card", "--hold", **variables)
+        )
+        while b"out of memory" not in holder.stdout.readline():
+            assert holder.poll() is None
 
 
 @pytest.fixture
@@ -73,7 +81,7 @@ def site():
     with tempfile.TemporaryDirectory() as folder:
         site = Site(Path(folder))
         yield site
-        for process in site.running:
+        for process in reversed(site.running):
             process.communicate()
 
 
@@ -99,6 +107,114 @@ def test_the_ceiling_is_on_all_of_one_persons_processes(site):
     err = site.run(PERSON, site.folder / "examples/fill_card").stderr
     assert "(/etc/gpuguard.conf)" in err
     assert "others: pid" in err
+
+
+def test_it_outlasts_a_logout_that_removes_all_of_an_idle_holders_files_and_segments(site):
+    site.hold(GPUGUARD_LIMIT="1G")
+    assert site.run(PERSON, "sh", "-c", "ipcrm --all; rm -rf /dev/shm/*").returncode == 0
+    assert site.fill() == [2048, 768]
+
+
+def test_everyone_has_it_under_a_state_folder_that_one_person_made_private(site):
+    site.policy("LIMIT=2G\nSTATE_DIR=/dev/shm/site")
+    site.run(COLLEAGUE, "mkdir", "-m", "700", "/dev/shm/site")
+    site.hold(COLLEAGUE, GPUGUARD_LIMIT="1G")
+    site.hold(GPUGUARD_LIMIT="1G")
+    assert site.fill() == [2048, 768]
+
+
+AS_ROOT = ["unshare", "--user", "--map-root-user"]
+DISGUISES = [AS_ROOT, AS_ROOT * 2, ["unshare", "--user"], ["unshare", "--user", f"--map-user={COLLEAGUE}"]]
+
+
+@pytest.mark.parametrize("disguise", DISGUISES, ids=["root", "nested", "nobody", "exempt"])
+@pytest.mark.parametrize("is_first", [False, True])
+def test_a_user_namespace_changes_neither_the_ceiling_nor_who_shares_it(site, disguise, is_first):
+    site.policy(f"LIMIT=2G\nEXEMPT={COLLEAGUE},nobody")
+    site.hold(prefix=disguise if is_first else [], GPUGUARD_LIMIT="1G")
+    assert site.fill(prefix=[] if is_first else disguise) == [2048, 768]
+
+
+def test_nor_does_it_take_away_an_exemption_or_roots_ledger(site):
+    site.policy(f"LIMIT=2G\nEXEMPT={COLLEAGUE}")
+    site.hold(prefix=AS_ROOT, GPUGUARD_LIMIT="1G", GPUSIM_STATE="/dev/shm/cards")
+    assert site.fill(COLLEAGUE, AS_ROOT, GPUSIM_STATE="/dev/shm/other")[0] == 16384
+    assert site.fill(0, AS_ROOT)[0] == 16384
+    site.hold(0, GPUGUARD_LIMIT="2G", GPUGUARD_JOB="roots")
+    assert site.fill(0, GPUGUARD_LIMIT="2G", GPUGUARD_JOB="roots") == []
+
+
+@pytest.mark.parametrize("card", ["GPU-dead", "2"])
+def test_an_entry_that_fits_no_card_covers_those_that_have_no_other_and_says_so(site, card):
+    site.policy(f"LIMIT={card}=2G,1=4G")
+    assert [site.fill(CUDA_VISIBLE_DEVICES=index)[0] for index in "01"] == [2048, 4096]
+    assert (
+        f"{card}, which is no card of this machine"
+        in site.run(PERSON, site.folder / "examples/fill_card").stderr
+    )
+
+
+def test_one_for_a_card_that_is_merely_hidden_does_not(site):
+    site.policy(f"LIMIT={SECOND_CARD}=2G")
+    result = site.run(PERSON, site.folder / "examples/fill_card", CUDA_VISIBLE_DEVICES=0)
+    assert ("has 16384 MiB" in result.stdout, result.stderr) == (True, "")
+
+
+def test_a_link_to_a_missing_file_is_a_bad_file(site):
+    (site.folder / "etc/gpuguard.conf").unlink()
+    (site.folder / "etc/gpuguard.conf").symlink_to("/mnt/gone.conf")
+    assert "cannot read /etc/gpuguard.conf" in site.run(PERSON, site.folder / "examples/fill_card").stderr
+
+
+@pytest.mark.parametrize("limit", ["GPUGUARD_LIMIT=2G", "CUDA_DEVICE_MEMORY_LIMIT_0=2048m"])
+@pytest.mark.parametrize("uid", [0, PERSON])
+def test_a_login_to_a_container_finds_the_limit_in_its_first_processs_environment(site, limit, uid):
+    (site.folder / "etc/gpuguard.conf").unlink()
+    init = [
+        "unshare",
+        "--pid",
+        "--fork",
+        "--mount-proc",
+        "--kill-child",
+        "env",
+        limit,
+        "sh",
+        "-c",
+        "echo; read end",
+    ]
+    container = site.start(site.command(0, *init))
+    container.stdout.readline()
+    first = Path(f"/proc/{container.pid}/task/{container.pid}/children").read_text().strip()
+
+    def login(*words):
+        simulator = f"LD_LIBRARY_PATH={site.folder}/lib/gpuguard/simulator"
+        enter = [
+            "nsenter",
+            f"--target={first}",
+            "--pid",
+            "--mount",
+            "--ipc",
+            f"--setuid={uid}",
+            f"--setgid={uid}",
+        ]
+        return site.start(
+            [
+                "env",
+                "-i",
+                *enter,
+                "env",
+                "-i",
+                simulator,
+                *words,
+                site.folder / "examples/fill_card",
+                "--hold",
+            ]
+        ).stdout
+
+    holder = login(site.folder / "bin/gpuguard", "run", "--limit=1G", "--")
+    assert b"640 MiB" in holder.readline() + holder.readline()
+    second = login()
+    assert [second.readline().split()[-2] for _ in "ab"] == [b"2048", b"768"]
 
 
 def test_set_cannot_raise_it(site):

@@ -1,17 +1,15 @@
 // libFuzzer targets for the parsers that this project wrote. FUZZ_TARGET picks one.
-#include <fcntl.h>
-#include <unistd.h>
+#include <sched.h>
 
 #include <cstdlib>
-#include <filesystem>
+#include <cstring>
 #include <fstream>
 #include <map>
 
 #include "diagnosis/rules/rules.h"
+#include "policy/accounts/ancestry.h"
+#include "policy/accounts/usage.h"
 #include "policy/files.h"
-#include "policy/job.h"
-#include "policy/ledger/reader.h"
-#include "policy/ledger/share.h"
 #include "policy/site.h"
 #include "policy/visible_devices.h"
 #include "tools/report/page.h"
@@ -38,7 +36,8 @@ void settings(const std::string& input) {
       check(cleaned(input.c_str()).empty() || read.limit.is_set() == read.errors.empty());
   }
   check(printable(input).find_first_of("\n\x1b") == std::string::npos);
-  job_of({}, input, input);
+  const auto lineage = Lineage::parse("2:" + input);
+  check(!lineage || Lineage::parse(lineage->marker()) == lineage);
 }
 
 void site(const std::string& input) {
@@ -58,19 +57,23 @@ void proc(const std::string& input) {
   predicted_ordinal(input, 0, "GPU-aa");
 }
 
-// The input overwrites the start of a live process's ledger.
-void ledger_file(const std::string& input) {
-  ledger::Share share({scratch(), "fuzz.ledger"}, {{}, {}, 0, kGiB, kGiB}, {});
+// The input overwrites the start of each table in a live process's ledger, which is not the user's own.
+void damaged_ledger(const std::string& input) {
+  static const bool is_apart = unshare(CLONE_NEWUSER | CLONE_NEWIPC) == 0;
+  check(is_apart);
+  static ledger::Ledger own = ledger::Ledger::own();
+  const std::array<const char*, 2> environment{"GPUGUARD_LIMIT=1G"};
+  const Launch launch = own_launch({}, environment.data());
+  Settings settings;
+  Chain chain(descend(std::nullopt, launch), launch, settings);
+  ledger::Share share(&own, chain, {0, "GPU-aa"}, 4 * kGiB);
   share.set(kMiB);
-  const std::string path = ledger::folder_path(scratch(), geteuid()) + "/fuzz.ledger";
-  std::fstream(path, std::ios::in | std::ios::out)
-      .seekp(sizeof ledger::kMagic)
-      .write(input.data(), std::ssize(input));
-  ledger::read_accounts(scratch(), geteuid());
+  const std::array<void*, 4> tables{&own->holdings, &own->tallies, &own->runs, &own->resizes};
+  for (void* table : tables) std::memcpy(table, input.data(), input.size());
+  read_usage(own, chain.innermost_job().state_folder);
   share.sweep();
-  share.limit();
-  check(share.held() == kMiB && share.held_by_others() == 0 && !share.try_raise(2 * kGiB, kGiB));
-  unlink(path.c_str());
+  check(share.held() == kMiB && !share.try_raise(2 * kGiB));
+  for (void* table : tables) std::memset(table, 0, input.size() + 4096);
 }
 
 void trace(const std::string& input) {
@@ -78,7 +81,8 @@ void trace(const std::string& input) {
   std::ofstream(path) << input;
   report::Analysis analysis;
   try {
-    report::read_records({path}, [&](const report::Record& record) { analysis.take(record); }, [](double) {});
+    report::read_records(
+        {path}, [&](const report::Record& record) { analysis.take(record); }, [](double) {});
   } catch (const std::runtime_error& error) {
     return check(contains(error.what(), ", line "));
   }
@@ -93,7 +97,7 @@ extern "C" int LLVMFuzzerTestOneInput(const char* data, std::size_t size) {
       {"settings", settings},
       {"site", site},
       {"proc", proc},
-      {"ledger", ledger_file},
+      {"ledger", damaged_ledger},
       {"trace", trace}}.at(std::getenv("FUZZ_TARGET"));
   target({data, size});
   return 0;

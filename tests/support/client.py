@@ -49,11 +49,11 @@ def create_handle(library, name="cudnnCreate"):
     return getattr(CDLL(library), name)(byref(c_void_p()))
 
 
-def card_count(name, card=0):
-    """The simulator's own "used" or "peak", in MiB."""
+def card_count(name, card=0, *pid):
+    """The simulator's own "used", "peak", "restart_peak" or "listed_for", in MiB."""
     read = getattr(CDLL("libgpusim.so"), f"gpusim_{name}")
     read.restype = c_uint64
-    return read(card) // MIB
+    return read(card, *pid) // MIB
 
 
 def address(function):

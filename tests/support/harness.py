@@ -86,6 +86,7 @@ class Machine:
     def __init__(self, folder, is_simulated=True):
         self.folder = folder
         self.workers = []
+        self.prefix = []
         foreign = ("GPUGUARD_", "GPUSIM_", "CUDA_", "TF_", "XLA_", "PYTORCH_", "LD_")
         foreign = foreign if is_simulated else ("GPUGUARD_",)
         self.base = {name: value for name, value in os.environ.items() if not name.startswith(foreign)} | {
@@ -104,7 +105,7 @@ class Machine:
 
     def run(self, command, status=0, **settings):
         done = subprocess.run(
-            command,
+            [*self.prefix, *command],
             env=self.environment(**settings),
             cwd=self.folder,
             stdin=subprocess.DEVNULL,
@@ -116,9 +117,32 @@ class Machine:
         return Result(done.returncode, done.stdout, done.stderr)
 
     def worker(self, prefix=(), **settings):
-        worker = Worker([*prefix, *script(Worker.LOOP)], self.environment(**settings), self.folder)
+        worker = Worker(
+            [*self.prefix, *prefix, *script(Worker.LOOP)], self.environment(**settings), self.folder
+        )
         self.workers.append(worker)
         return worker
+
+    def peak(self, card=0):
+        """The most that the simulator has counted on a card, in MiB."""
+        return int(self.python(f"print(card_count('peak', {card}))", LD_PRELOAD=None).out)
+
+    def jobs(self):
+        return json.loads(self.gpuguard("ps", "--json").out)["jobs"]
+
+    def use_own_ledger(self):
+        """From now on, programs run in an IPC namespace of their own, whose ledger a test may spoil."""
+        keeper = self.worker(["unshare", "--user", "--map-root-user", "--ipc", "--mount"], LD_PRELOAD=None)
+        target = f"--target={keeper('os.getpid()')}"
+        self.prefix = [
+            "nsenter",
+            target,
+            "--user",
+            "--ipc",
+            "--mount",
+            "--preserve-credentials",
+            f"--wd={self.folder}",
+        ]
 
     def gpuguard(self, *arguments, **settings):
         return self.run([COMMAND, *arguments], **({"LD_PRELOAD": None} | settings))

@@ -80,8 +80,17 @@ TEST(Blocks, AgreeWithCountingEveryBlock) {
   }
 }
 
+TEST(Blocks, ASmallAllocationIsNotExpectedInTheTailOfALargeOne) {
+  Blocks blocks;
+  blocks.add(kBlock, 3 * kMiB);
+  EXPECT_FALSE(blocks.may_absorb(kMiB));
+  blocks.add(4 * kBlock, kMiB);
+  EXPECT_TRUE(blocks.may_absorb(kMiB));
+}
+
 View view(const char* first, const char* second, Bytes total) {
-  return View::of(read_settings(std::array<const char*, 3>{first, second}.data()), {0, ""}, total);
+  const Settings settings = read_settings(std::array<const char*, 3>{first, second}.data());
+  return View::of(settings, settings.limit.for_card({0, ""}, total), total);
 }
 
 TEST(View, GrowthHidesATenthWithinBounds) {

@@ -1,5 +1,5 @@
-add_executable(gpuguard_command main.cpp doctor.cpp installation.cpp jobs.cpp launch.cpp metrics.cpp path.cpp ps.cpp
-  preload_check.cpp report.cpp run.cpp set.cpp terminal.cpp top.cpp trial.cpp)
+add_executable(gpuguard_command main.cpp doctor.cpp installation.cpp jobs.cpp launch.cpp metrics.cpp new_job.cpp
+  path.cpp ps.cpp preload_check.cpp report.cpp run.cpp set.cpp terminal.cpp top.cpp trial.cpp)
 target_link_libraries(gpuguard_command PRIVATE diagnosis report headers::cli11 headers::cuda headers::event
   headers::event_config ${event_LIBRARY})
 # Nothing here is hot, and CLI11 is slow to optimise.

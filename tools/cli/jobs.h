@@ -4,17 +4,15 @@
 #include <string>
 #include <vector>
 
-#include "policy/ledger/reader.h"
+#include "policy/accounts/usage.h"
 
 namespace gpuguard::cli {
 
-std::string state_folder();
-
 // This user's, or every user's for root, sorted by card and then by job.
-std::vector<ledger::Account> running_jobs();
+std::vector<ledger::Usage> running_jobs();
 
-// Without the cards that a job can see but has not used, unless it has used none.
-std::vector<ledger::Account> without_idle_cards(std::vector<ledger::Account> accounts);
+// Those that have used a card.
+std::vector<ledger::Usage> jobs_on_cards();
 
 std::string user_name(unsigned uid);
 std::string limit_text(Bytes limit);

@@ -14,27 +14,27 @@
 namespace gpuguard::cli {
 namespace {
 
-using ledger::Account;
+using ledger::Usage;
 
 struct Metric {
   const char* name;
   const char* type;
   const char* help;
-  std::uint64_t (*of)(const Account&);
+  std::uint64_t (*of)(const Usage&);
 };
 
 constexpr std::array kMetrics{Metric{"memory_used_bytes", "gauge", "GPU memory that the job holds.",
-                                     [](const Account& one) { return one.used; }},
+                                     [](const Usage& one) { return one.used; }},
                               Metric{"memory_limit_bytes", "gauge", "The job's limit; absent if it has none.",
-                                     [](const Account& one) { return one.limit; }},
+                                     [](const Usage& one) { return one.limit; }},
                               Metric{"memory_peak_bytes", "gauge", "The most that the job has held.",
-                                     [](const Account& one) { return one.peak; }},
+                                     [](const Usage& one) { return one.peak; }},
                               Metric{"processes", "gauge", "The job's live processes.",
-                                     [](const Account& one) { return one.holders.size(); }},
+                                     [](const Usage& one) { return one.holders.size(); }},
                               Metric{"refusals_total", "counter", "Allocations refused at the limit.",
-                                     [](const Account& one) { return one.refusals; }},
+                                     [](const Usage& one) { return one.refusals; }},
                               Metric{"refused_bytes_total", "counter", "What those allocations asked for.",
-                                     [](const Account& one) { return one.refused_bytes; }}};
+                                     [](const Usage& one) { return one.refused_bytes; }}};
 
 // With control characters gone, a JSON string has Prometheus's own escapes, and valid UTF-8.
 std::string label_value(std::string_view text) {
@@ -42,9 +42,9 @@ std::string label_value(std::string_view text) {
 }
 
 std::string exposition() {
-  // Jobs can have one name and different limits, and two equal label sets would fail the whole scrape.
-  std::map<std::string, std::vector<Account>> by_labels;
-  for (Account& account : running_jobs()) {
+  // Jobs with no name can have one label, and two equal label sets would fail the whole scrape.
+  std::map<std::string, std::vector<Usage>> by_labels;
+  for (Usage& account : jobs_on_cards()) {
     by_labels[fmt::format("job={},gpu={},user={}", label_value(account.job), label_value(account.uuid),
                           label_value(user_name(account.uid)))]
         .push_back(std::move(account));
@@ -55,7 +55,7 @@ std::string exposition() {
                         metric.type);
     for (const auto& [labels, accounts] : by_labels) {
       std::uint64_t sum = 0;
-      for (const Account& account : accounts) sum = plus(sum, metric.of(account));
+      for (const Usage& account : accounts) sum = plus(sum, metric.of(account));
       if (sum != kUnlimited) text += fmt::format("gpuguard_{}{{{}}} {}\n", metric.name, labels, sum);
     }
   }

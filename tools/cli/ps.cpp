@@ -12,13 +12,14 @@ namespace {
 
 using Json = nlohmann::ordered_json;
 
-void print_json(const std::vector<ledger::Account>& accounts) {
+void print_json(const std::vector<ledger::Usage>& accounts) {
   Json jobs = Json::array();
   for (const auto& account : accounts) {
     Json processes = Json::array();
     for (const auto& holder : account.holders)
       processes.push_back({{"pid", holder.pid}, {"name", holder.name}, {"used", holder.used}});
     jobs.push_back({{"job", account.job},
+                    {"within", account.outer_job.empty() ? Json() : Json(account.outer_job)},
                     {"user", user_name(account.uid)},
                     {"gpu", account.uuid},
                     {"used", account.used},
@@ -30,7 +31,7 @@ void print_json(const std::vector<ledger::Account>& accounts) {
   fmt::print("{}\n", Json{{"jobs", jobs}}.dump(2, ' ', true, Json::error_handler_t::replace));
 }
 
-void print_table(const std::vector<ledger::Account>& accounts) {
+void print_table(const std::vector<ledger::Usage>& accounts) {
   std::size_t width = 3;
   for (const auto& account : accounts) width = std::max(width, printable(account.job).size());
   const auto row = [width](const auto&... cells) {
@@ -40,8 +41,10 @@ void print_table(const std::vector<ledger::Account>& accounts) {
              coloured(Colour::bold, row("JOB", "USER", "GPU", "USED", "PEAK", "LIMIT", "REFUSED", "PROCS")));
   for (const auto& account : accounts) {
     fmt::print("{}\n",
-               row(printable(account.job), user_name(account.uid), printable(account.uuid.substr(0, 12)),
-                   format_bytes(account.used), format_bytes(account.peak), limit_text(account.limit),
+               row(printable(account.job), user_name(account.uid),
+                   account.has_card() ? printable(account.uuid.substr(0, 12)) : "-",
+                   format_bytes(account.used), format_bytes(account.peak),
+                   account.has_card() || account.limit != kUnlimited ? limit_text(account.limit) : "-",
                    account.refusals, account.holders.size()));
   }
 }
@@ -52,7 +55,7 @@ void add_ps(CLI::App& app) {
   CLI::App* ps = app.add_subcommand("ps", "List the running jobs and their use");
   ps->footer("Example:\n  gpuguard ps --json");
   const CLI::Option* as_json = ps->add_flag("--json")->description("Print JSON");
-  ps->callback([as_json] { (*as_json ? print_json : print_table)(without_idle_cards(running_jobs())); });
+  ps->callback([as_json] { (*as_json ? print_json : print_table)(running_jobs()); });
 }
 
 }  // namespace gpuguard::cli

@@ -1,14 +1,10 @@
 #include <fmt/format.h>
-#include <fmt/ranges.h>
-#include <unistd.h>
 
-#include <filesystem>
-#include <random>
-
-#include "policy/site.h"
+#include "policy/settings.h"
 #include "policy/text.h"
 #include "tools/cli/commands.h"
 #include "tools/cli/launch.h"
+#include "tools/cli/new_job.h"
 #include "tools/cli/preload_check.h"
 
 namespace gpuguard::cli {
@@ -21,23 +17,17 @@ std::string flag_for(const Setting& setting) {
   return flag;
 }
 
-void add_flag(CLI::App& run, const Setting& setting) {
-  const auto set = [&setting](const std::string& value) {
+void add_flag(CLI::App& run, const Setting& setting, std::map<std::string, std::string>& flags) {
+  const auto set = [&setting, &flags](const std::string& value) {
     // "--limit $UNSET" must not run with no limit.
     if (cleaned(value).empty())
       throw Failure(fmt::format("{} needs a value, such as {}", flag_for(setting), setting.example));
-    setenv(std::string(setting.name).c_str(), value.c_str(), 1);
+    flags[std::string(setting.name)] = value;
   };
   const auto help = fmt::format("{}\n({}; default: {})", setting.help, setting.name, setting.when_unset);
   CLI::Option* option =
       run.add_option_function<std::string>(flag_for(setting), set, help)->option_text("VALUE");
   if (setting.is_switch) option->expected(0, 1)->default_str("on")->option_text("[VALUE]");
-}
-
-// A named job is not cut at an interactive shell.
-void name_job(const std::string& program) {
-  const auto name = std::filesystem::path(program).filename().string().substr(0, 24);
-  setenv("GPUGUARD_JOB", fmt::format("{}-{:06x}", name, std::random_device()() & 0xffffffU).c_str(), 1);
 }
 
 }  // namespace
@@ -46,17 +36,16 @@ void add_run(CLI::App& app, const Tail& tail) {
   CLI::App* run =
       app.add_subcommand("run", "Run a command under gpuguard: gpuguard run [OPTIONS] -- COMMAND...");
   run->footer("Example:\n  gpuguard run --limit 25% --growth -- python train.py");
-  for (const Setting& setting : settings_table()) add_flag(*run, setting);
+  const auto flags = std::make_shared<std::map<std::string, std::string>>();
+  for (const Setting& setting : settings_table()) add_flag(*run, setting, *flags);
   const CLI::Option* simulate =
       run->add_flag("--simulate")->description("Use a simulated GPU, which runs no kernels");
   run->prefix_command();
-  run->callback([run, simulate, &tail] {
+  run->callback([run, flags, simulate, &tail] {
     auto command = command_of(*run, tail);
     if (command.empty())
       throw Failure("there is no command to run (example: gpuguard run --limit 8G -- python train.py)");
-    const Settings settings = load_settings(environ, own_user_name);
-    if (!settings.errors.empty()) throw Failure(fmt::format("{}", fmt::join(settings.errors, "; ")));
-    if (settings.job.empty()) name_job(command.front());
+    begin_job(*flags, command.front());
     add_preload();
     check_preload(command.front());
     if (*simulate) use_simulator();

@@ -1,7 +1,11 @@
+#include <dlfcn.h>
 #include <fmt/format.h>
 #include <unistd.h>
 
-#include "policy/job.h"
+#include <set>
+
+#include "diagnosis/probes/probes.h"
+#include "policy/accounts/chain.h"
 #include "policy/site.h"
 #include "policy/text.h"
 #include "tools/cli/commands.h"
@@ -24,6 +28,37 @@ Limit parse_limit(const std::string& text) {
   return settings.limit;
 }
 
+Bytes size_on(const ledger::Usage& usage, const Limit& limit) {
+  return usage.has_card() ? limit.for_card({usage.ordinal, usage.uuid}, usage.total) : kUnlimited;
+}
+
+// The job may go on to use any card of the machine.
+bool names_a_card(const Limit& limit, const std::vector<ledger::Usage>& accounts) {
+  const auto is_covered = [&](const ledger::Usage& usage) { return size_on(usage, limit) != kUnlimited; };
+  if (limit.for_card({-1, ""}, kGiB) != kUnlimited || std::ranges::any_of(accounts, is_covered)) return true;
+  int index = 0;
+  return std::ranges::any_of(diagnosis::probe_nvml({dlopen, dlsym, dlerror}).cards, [&](const auto& card) {
+    return limit.for_card({index++, card.uuid}, kGiB) != kUnlimited;
+  });
+}
+
+void report_change(const Limit& limit, const std::vector<ledger::Usage>& accounts, std::string_view typed) {
+  bool is_any_in_use = false;
+  for (const auto& account : accounts) {
+    const Bytes size = size_on(account, limit);
+    if (size == kUnlimited) continue;
+    is_any_in_use = true;
+    fmt::print("{} on {}: limit {} -> {}{}\n", printable(account.job), printable(account.uuid.substr(0, 12)),
+               limit_text(account.limit), format_bytes(size),
+               account.used > size ? fmt::format("; it keeps the {} that it holds, but cannot grow",
+                                                 format_bytes(account.used))
+                                   : "");
+  }
+  if (!is_any_in_use)
+    fmt::print("{}: limit {}, on cards that it has yet to use\n", printable(accounts[0].job),
+               printable(cleaned(typed)));
+}
+
 void set_limit(const Options& options) {
   const Limit limit = parse_limit(options.limit);
   if (options.job == kSiteLabel) throw Failure(fmt::format("the site's limit is set in {}", kSiteFile));
@@ -34,23 +69,18 @@ void set_limit(const Options& options) {
   });
   if (accounts.empty())
     throw Failure(fmt::format("no running job is called \"{}\"; see gpuguard ps", options.job));
-  if (std::ranges::count(accounts, accounts[0].uid, &ledger::Account::uid) != std::ssize(accounts)) {
+  if (std::ranges::count(accounts, accounts[0].uid, &ledger::Usage::uid) != std::ssize(accounts)) {
     throw Failure(fmt::format("several users have a job called \"{}\"; choose one with --user", options.job));
   }
-  bool has_changed = false;
-  for (const auto& account : accounts) {
-    const Bytes size = limit.for_card({account.ordinal, account.uuid}, account.total);
-    if (size == kUnlimited) continue;
-    change_limit(state_folder(), account, size);
-    has_changed = true;
-    fmt::print("{} on {}: limit {} -> {}{}\n", printable(account.job), printable(account.uuid.substr(0, 12)),
-               limit_text(account.limit), format_bytes(size),
-               account.used > size ? fmt::format("; it keeps the {} that it holds, but cannot grow",
-                                                 format_bytes(account.used))
-                                   : "");
-  }
-  if (!has_changed)
+  if (!names_a_card(limit, accounts))
     throw Failure(fmt::format("\"{}\" names no card of that job; see gpuguard ps", options.limit));
+  std::set<ledger::Key> keys;
+  for (const auto& account : accounts) keys.insert(account.account);
+  for (const auto& ledger : ledger::Ledger::existing(geteuid() == 0)) {
+    if (ledger.uid() != accounts[0].uid) continue;
+    for (const ledger::Key key : keys) ledger.resize(key, cleaned(options.limit));
+  }
+  report_change(limit, accounts, options.limit);
 }
 
 }  // namespace

@@ -8,8 +8,8 @@
 #include <csignal>
 
 #include "diagnosis/probes/probes.h"
+#include "policy/accounts/chain.h"
 #include "policy/glibc.h"
-#include "policy/job.h"
 #include "policy/text.h"
 #include "tools/cli/commands.h"
 #include "tools/cli/jobs.h"
@@ -39,7 +39,7 @@ std::string row(const std::string& name, const std::string& gauge, const auto&..
   return fmt::format("{:<22.22} {:<18} {:>9} {:>9} {:>9} {:>7}", printable(name), gauge, figures...);
 }
 
-void add_job(Lines& lines, const ledger::Account& account) {
+void add_job(Lines& lines, const ledger::Usage& account) {
   const std::string owner = account.uid == geteuid() ? "" : user_name(account.uid) + '/';
   lines.push_back(row(
       "  " + owner + account.job, bar(account.used, account.peak, std::min(account.limit, account.total)),
@@ -54,7 +54,7 @@ void add_job(Lines& lines, const ledger::Account& account) {
 }
 
 // Jobs may be on cards that NVML cannot show: a Jetson's, or a MIG instance.
-std::vector<diagnosis::NvmlCard> cards_with(const std::vector<ledger::Account>& accounts) {
+std::vector<diagnosis::NvmlCard> cards_with(const std::vector<ledger::Usage>& accounts) {
   // Should this command be preloaded itself, it must still see the real card.
   auto cards = diagnosis::probe_nvml({dlopen, glibc_dlsym(), dlerror}).cards;
   for (const auto& account : accounts) {
@@ -65,7 +65,7 @@ std::vector<diagnosis::NvmlCard> cards_with(const std::vector<ledger::Account>& 
 }
 
 Lines picture() {
-  const auto accounts = without_idle_cards(running_jobs());
+  const auto accounts = jobs_on_cards();
   Lines lines{coloured(Colour::bold, row("GPU / JOB / PROCESS", "", "USED", "PEAK", "LIMIT", "REFUSED"))};
   for (const auto& card : cards_with(accounts)) {
     const Bytes used = card.memory ? minus(card.memory->total, card.memory->free + card.reserved) : 0;
@@ -78,7 +78,7 @@ Lines picture() {
     for (const auto& account : accounts) {
       if (account.uuid != card.uuid) continue;
       add_job(lines, account);
-      if (account.job != kSiteLabel) in_jobs += account.used;
+      if (account.job != kSiteLabel && account.outer_job.empty()) in_jobs += account.used;
     }
     const Bytes outside = minus(used, in_jobs);
     if (card.memory)

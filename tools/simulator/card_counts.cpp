@@ -9,6 +9,7 @@
 
 #include <algorithm>
 #include <cerrno>
+#include <utility>
 
 namespace gpusim {
 namespace {
@@ -46,12 +47,16 @@ struct flock slot_lock(int slot) {
 class Counts {
  public:
   Counts() {
-    const std::string path =
-        setting("GPUSIM_STATE", ("/dev/shm/gpusim-cards-" + std::to_string(geteuid())).c_str());
-    file_ = open(path.c_str(), O_RDWR | O_CREAT | O_CLOEXEC | O_NOFOLLOW, 0600);
+    // Users share their cards by naming one file that they can all write.
+    const std::string own_path = "/dev/shm/gpusim-cards-" + std::to_string(geteuid());
+    const std::string path = setting("GPUSIM_STATE", own_path.c_str());
+    const int opened = open(path.c_str(), O_RDWR | O_CREAT | O_CLOEXEC | O_NOFOLLOW, 0600);
+    file_ = fcntl(opened, F_DUPFD_CLOEXEC, 3);
+    close(opened);
     struct stat status {};
     const bool is_usable =
-        flock(file_, LOCK_EX) == 0 && fstat(file_, &status) == 0 && status.st_uid == geteuid() &&
+        flock(file_, LOCK_EX) == 0 && fstat(file_, &status) == 0 &&
+        (status.st_uid == geteuid() || path != own_path) &&
         (status.st_size == sizeof(Shared) || (status.st_size == 0 && ftruncate(file_, sizeof(Shared)) == 0));
     void* mapped =
         is_usable ? mmap(nullptr, sizeof(Shared), PROT_READ | PROT_WRITE, MAP_SHARED, file_, 0) : MAP_FAILED;
@@ -190,4 +195,16 @@ gpusim::Size gpusim_used(int card) {
 gpusim::Size gpusim_peak(int card) {
   const gpusim::Locked locked;
   return locked.counts->peak[card];
+}
+
+gpusim::Size gpusim_restart_peak(int card) {
+  const gpusim::Locked locked;
+  locked.counts.sweep();
+  return std::exchange(locked.counts->peak[card], locked.counts->used[card]);
+}
+
+gpusim::Size gpusim_listed_for(int card, int pid) {
+  const auto holders = gpusim::holders_of(card);
+  const auto found = std::ranges::find(holders, pid, &gpusim::Holder::pid);
+  return found != holders.end() ? found->listed : 0;
 }

@@ -29,4 +29,7 @@ std::vector<Holder> holders_of(int card);
 extern "C" {
 gpusim::Size gpusim_used(int card);
 gpusim::Size gpusim_peak(int card);
+// The peak since this was last called.
+gpusim::Size gpusim_restart_peak(int card);
+gpusim::Size gpusim_listed_for(int card, int pid);
 }

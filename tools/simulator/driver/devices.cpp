@@ -81,6 +81,11 @@ int card_at(const CUmemLocation& location) {
   return location.type == CU_MEM_LOCATION_TYPE_DEVICE ? device_at(location.id).card : -1;
 }
 
+std::pair<int, Use> payer_at(const CUmemLocation& location) {
+  if (card_at(location) >= 0) return {card_at(location), Use::listed};
+  return {machine().has("integrated") ? device_at(0).card : -1, Use::unlisted};
+}
+
 }  // namespace gpusim
 
 using namespace gpusim;

@@ -113,7 +113,8 @@ CUresult cuMemPoolCreate(CUmemoryPool* pool, const CUmemPoolProps* properties) {
   return call(__func__, [&] {
     require(properties != nullptr);
     const bool is_managed = properties->allocType == CU_MEM_ALLOCATION_TYPE_MANAGED;
-    store(pool, make_pool(card_at(properties->location), is_managed ? Use::unlisted : Use::listed));
+    const auto [card, use] = payer_at(properties->location);
+    store(pool, make_pool(card, is_managed ? Use::unlisted : use));
   });
 }
 
@@ -141,8 +142,9 @@ CUresult cuDeviceSetMemPool(CUdevice device, CUmemoryPool pool) {
 
 CUresult cuMemGetDefaultMemPool(CUmemoryPool* pool, CUmemLocation* location, CUmemAllocationType /*type*/) {
   return call(__func__, [&] {
-    static CUmemoryPool on_host = make_pool(-1, Use::listed);
-    store(pool, card_at(*location) < 0 ? on_host : default_pool(location->id));
+    if (card_at(*location) >= 0) return store(pool, default_pool(location->id));
+    static CUmemoryPool on_host = std::apply(make_pool, payer_at(*location));
+    store(pool, on_host);
   });
 }
 

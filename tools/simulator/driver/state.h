@@ -29,15 +29,16 @@ struct Allocation {
 
 // Memory from cuMemCreate, which goes back to the card with its last holder.
 struct Physical {
-  Physical(int on, Size bytes) : card(on), size(bytes) {}
+  Physical(int on, Size bytes, Use as = Use::listed) : card(on), size(bytes), use(as) {}
   Physical(const Physical&) = delete;
   Physical& operator=(const Physical&) = delete;
   ~Physical() {
-    if (card >= 0) return_to_card(card, size);
+    if (card >= 0) return_to_card(card, size, use);
   }
 
   int card;  // -1 on the host
   Size size;
+  Use use;
   int references = 1;
 };
 
@@ -166,6 +167,9 @@ inline void give(int card, Size size, Use use = Use::listed) {
 // devices.cpp
 Device& device_at(CUdevice ordinal);
 int card_at(const CUmemLocation& location);
+// The card that pays for memory there, or -1. An integrated GPU pays for the host's, which NVML does not
+// list.
+std::pair<int, Use> payer_at(const CUmemLocation& location);
 
 // contexts.cpp
 CUcontext current_context();

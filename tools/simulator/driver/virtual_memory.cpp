@@ -45,9 +45,9 @@ CUresult cuMemCreate(CUmemGenericAllocationHandle* handle, std::size_t size,
                      const CUmemAllocationProp* properties, unsigned long long /*flags*/) {
   return call(__func__, [&] {
     require(handle != nullptr && properties != nullptr && size != 0 && size % kBlock == 0);
-    const int card = card_at(properties->location);
-    take(card, size);
-    *handle = enter_handle(std::make_shared<Physical>(card, size));
+    const auto [card, use] = payer_at(properties->location);
+    take(card, size, use);
+    *handle = enter_handle(std::make_shared<Physical>(card, size, use));
   });
 }
 

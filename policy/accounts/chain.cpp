@@ -1,0 +1,233 @@
+#include "policy/accounts/chain.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cerrno>
+
+#include "policy/clock.h"
+#include "policy/text.h"
+#include "policy/visible_devices.h"
+
+namespace gpuguard {
+namespace {
+
+std::optional<std::string_view> visible_devices_in(std::string_view numbering) {
+  return numbering.starts_with('=') ? std::optional(numbering.substr(1)) : std::nullopt;
+}
+
+Settings settings_of(const Job& job, const Settings& own) {
+  Settings settings;
+  settings.job = own.site_job;
+  settings.scope = own.site_scope;
+  settings.state_folder = own.site_state_folder;
+  apply_setting("GPUGUARD_LIMIT", job.settings.limit, settings);
+  apply_setting("GPUGUARD_JOB", job.settings.name, settings);
+  apply_setting("GPUGUARD_SCOPE", job.settings.scope, settings);
+  apply_setting("GPUGUARD_STATE_DIR", job.settings.state_folder, settings);
+  if (job.numbering == kNvmlNumbering) {
+    settings.limit = settings.limit.by_nvml_index();
+    settings.scope = Scope::container;
+  }
+  return settings;
+}
+
+// Without a name, a process that is given another limit is another job.
+Account account_of(Job job, const Settings& settings, const Launch& own) {
+  const std::string limit = settings.limit.canonical();
+  Account account{fmt::format("tree {} {}", job.id, limit), job.label};
+  if (settings.scope == Scope::job && !settings.job.empty())
+    account = {"named " + settings.job, settings.job};
+  if (settings.scope == Scope::user) account = {"user " + limit, "user"};
+  // A pod's containers share their ledgers, but not their mounts.
+  if (settings.scope == Scope::container)
+    account = {fmt::format("container {} {}", namespace_of("mnt"), limit), "container"};
+  if (settings.scope == Scope::process)
+    account = {fmt::format("process {}.{} {}", own.pid, own.since_ns, limit), label_of(own, own.pid)};
+  if (settings.scope == Scope::process || settings.scope == Scope::container) {
+    job.root = own.pid;
+    job.since_ns = own.since_ns;
+  }
+  account.state_folder = key_of_state_folder(settings.state_folder);
+  account.key = ledger::key_of(account.id, account.state_folder);
+  account.limits = {{settings.limit, job.numbering}};
+  account.since_ns = job.since_ns;
+  account.job = std::move(job);
+  return account;
+}
+
+// The account as the run's first process had it.
+std::optional<Account> as_begun(Account account, const ledger::Run& first) {
+  const auto lineage = Lineage::parse(first.marker.text());
+  if (!lineage) return std::nullopt;
+  const Settings settings = settings_of(lineage->tree, {});
+  if (!settings.errors.empty()) return std::nullopt;
+  account.limits = {{settings.limit, lineage->tree.numbering}};
+  account.job.settings.limit = lineage->tree.settings.limit;
+  account.job.numbering = lineage->tree.numbering;
+  return account;
+}
+
+ledger::Run record_of(const Account& account, const ledger::ProcessId& root, Lineage lineage) {
+  using Marker = decltype(ledger::Run::marker);
+  lineage.tree = account.job;
+  if (lineage.marker().size() > Marker::kLongest) lineage.enclosing.clear();
+  return {account.key,
+          account.state_folder,
+          root,
+          account.since_ns,
+          boot_time_ns(),
+          account.encloses,
+          ledger::Label::of(account.label),
+          Marker::of(lineage.marker())};
+}
+
+}  // namespace
+
+ledger::Key key_of_state_folder(std::string_view folder) {
+  folder = folder.substr(0, folder.find_last_not_of('/') + 1);
+  return ledger::key_of(folder == kDefaultStateFolder ? "" : folder);
+}
+
+Chain::Chain(const Lineage& lineage, const Launch& own, Settings& settings)
+    : own_numbering_(numbering_in(own.environment)) {
+  for (const Job& job : lineage.enclosing) {
+    const Settings its = settings_of(job, settings);
+    for (const std::string& error : its.errors) {
+      if (std::ranges::count(settings.errors, error) == 0)
+        settings.errors.push_back(fmt::format("in the job around this one, {}", error));
+    }
+    Account account = account_of(job, its, own);
+    account.encloses = true;
+    add(std::move(account));
+  }
+  const Job tree = schedulers_job(own.environment).value_or(lineage.tree);
+  const bool is_enclosing_job = std::ranges::count(lineage.enclosing, tree.settings, &Job::settings) > 0;
+  if (accounts_.empty() || (tree.settings.ask_for_a_job() && !is_enclosing_job))
+    add(account_of(tree, settings_of(tree, settings), own));
+  if (!settings.site_limit.is_set()) return;
+  const ledger::Key folder = key_of_state_folder(settings.site_state_folder);
+  accounts_.push_back({.id = "person",
+                       .label = kSiteLabel,
+                       .state_folder = folder,
+                       .key = ledger::key_of("person", folder),
+                       .limits = {{settings.site_limit, std::string(kNvmlNumbering)}},
+                       .is_persons = true});
+}
+
+// A process that joins a named run with a limit of its own is a job within that run.
+void Chain::add(Account account) {
+  const auto same = std::ranges::find(accounts_, account.key, &Account::key);
+  const std::string limit = account.limits.front().limit.canonical();
+  const bool is_new = same == accounts_.end();
+  if (account.is_persons || (is_new && accounts_.size() + 1 < ledger::kLongestChain)) {
+    accounts_.push_back(std::move(account));
+  } else if (!is_new && !limit.empty() && limit != same->limits.front().limit.canonical()) {
+    account.id += ' ' + limit;
+    account.key = ledger::key_of(account.id, account.state_folder);
+    account.label = account.job.label;
+    add(std::move(account));
+  } else {
+    // Where the chain has no room for it, its limit is at least put on the job around it.
+    std::ranges::move(account.limits, std::back_inserter((is_new ? accounts_.back() : *same).limits));
+  }
+}
+
+void Chain::join_live_runs(const ledger::Ledger& ledger) {
+  ledger.tidy();
+  for (Account& account : std::exchange(accounts_, {})) {
+    const auto runs = ledger.runs_of(account.key);
+    if (auto begun = runs.empty() ? std::nullopt : as_begun(account, runs.front())) add(std::move(*begun));
+    add(std::move(account));
+  }
+  for (Account& account : accounts_) {
+    for (const ledger::Run& run : ledger.runs_of(account.key))
+      account.since_ns = std::min(account.since_ns, run.since_ns);
+  }
+}
+
+void Chain::record_runs(const ledger::Ledger& ledger) const {
+  Lineage outer;
+  for (const Account& account : accounts_) {
+    if (account.is_persons) continue;
+    const ledger::ProcessId root{account.job.root, ledger.self().pid_namespace, account.job.since_ns};
+    const bool has_root = ledger.is_running(root);
+    const auto serves = [&](const ledger::Run& run) {
+      return !has_root || (run.root.pid == root.pid && ledger.is_running(run.root));
+    };
+    if (std::ranges::none_of(ledger.runs_of(account.key), serves))
+      ledger.insert(ledger->runs, record_of(account, root, outer));
+    outer.enclosing.push_back(account.job);
+  }
+}
+
+ledger::Holding Chain::holding_on(ledger::Key card, ledger::Ledger& ledger) const {
+  ledger::Holding holding{};
+  holding.card = card;
+  std::ranges::transform(accounts_, holding.accounts.begin(), &Account::key);
+  holding.process = ledger.self();
+  holding.beacon = ledger.own_beacon();
+  holding.name = decltype(holding.name)::of(program_invocation_short_name);
+  return holding;
+}
+
+void Chain::replace_ceiling(const Limit& limit) {
+  if (accounts_.back().is_persons) accounts_.back().limits.front().limit = limit;
+}
+
+const Account& Chain::innermost_job() const { return accounts_.end()[accounts_.back().is_persons ? -2 : -1]; }
+
+bool Chain::has_limit() const {
+  return std::ranges::any_of(accounts_, [](const Account& account) {
+    return std::ranges::any_of(account.limits, &Limit::is_set, &NumberedLimit::limit);
+  });
+}
+
+bool Chain::is_enclosed() const { return accounts_.front().encloses; }
+
+bool Chain::needs_nvml_index() const {
+  return std::ranges::any_of(accounts_, [&](const Account& account) {
+    return std::ranges::any_of(account.limits, [&](const NumberedLimit& one) {
+      return one.numbering == kNvmlNumbering ? one.limit.names_cards() : one.numbering != own_numbering_;
+    });
+  });
+}
+
+// Nothing if it cannot be told. A card that the other numbering hides goes by this process's own.
+std::optional<int> Chain::ordinal_in(const std::string& numbering, const CardName& card) const {
+  if (numbering == own_numbering_ || numbering == kNvmlNumbering) return card.ordinal;
+  const int index = index_of_ordinal(visible_devices_in(own_numbering_), card.ordinal).value_or(card.index);
+  const int ordinal = predicted_ordinal(visible_devices_in(numbering), index, card.uuid);
+  if (ordinal >= 0) return ordinal;
+  return index >= 0 ? std::optional(card.ordinal) : std::nullopt;
+}
+
+Bytes Chain::limit_of(const Account& account, const CardName& card, Bytes total) const {
+  Bytes least = kUnlimited;
+  for (const auto& [limit, numbering] : account.limits) {
+    const auto ordinal = ordinal_in(numbering, card);
+    least = std::min(least, ordinal ? limit.for_card({*ordinal, card.uuid, card.index}, total)
+                                    : limit.by_nvml_index().for_card({-1, card.uuid, -1}, total));
+  }
+  return least;
+}
+
+CardName Chain::name_in(const Account& account, const CardName& card) const {
+  return {ordinal_in(account.limits.front().numbering, card).value_or(card.ordinal), card.uuid, card.index};
+}
+
+void recall_own_run(Lineage& lineage) {
+  const int root = lineage.tree.root;
+  if (std::ranges::count(lineage.enclosing, root, &Job::root) > 0) return;
+  for (const ledger::Ledger& ledger : ledger::Ledger::existing()) {
+    const auto is_own = [&](const ledger::Run& run) { return run.encloses && run.root.pid == root; };
+    ledger->runs.for_each(is_own, [&](ledger::RowId, const ledger::Run& run) {
+      const auto recorded = ledger.is_running(run.root) ? Lineage::parse(run.marker.text()) : std::nullopt;
+      if (!recorded || recorded->tree.root != root) return;
+      for (const Job& job : recorded->enclosing) lineage.enclose_in(job);
+      lineage.enclose_in(recorded->tree);
+    });
+  }
+}
+
+}  // namespace gpuguard

@@ -1,0 +1,74 @@
+// The accounts that a process's requests must all fit: its job, any job around that, and its user's ceiling.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "policy/accounts/job.h"
+#include "policy/accounts/ledger.h"
+#include "policy/settings.h"
+
+namespace gpuguard {
+
+// The label of a user's account under the site's ceiling.
+inline constexpr const char* kSiteLabel = "(site limit)";
+
+ledger::Key key_of_state_folder(std::string_view folder);
+
+// A limit, with the numbering of cards that it was given in.
+struct NumberedLimit {
+  Limit limit;
+  std::string numbering;
+};
+
+struct Account {
+  std::string id;     // the same in all of its processes
+  std::string label;  // what ps shows, and what set takes
+  ledger::Key state_folder = 0;
+  ledger::Key key = 0;
+  std::vector<NumberedLimit> limits{};  // The smallest holds.
+  Job job{};
+  std::uint64_t since_ns = 0;  // when its run began
+  bool encloses = false;
+  bool is_persons = false;
+};
+
+class Chain {
+ public:
+  // `own` is this process. A job whose settings are bad adds to `settings.errors`.
+  Chain(const Lineage& lineage, const Launch& own, Settings& settings);
+
+  // Takes on the limit and the age of each run that is under way.
+  void join_live_runs(const ledger::Ledger& ledger);
+  // Writes the records that keep these runs alive while their roots are, where they are missing.
+  void record_runs(const ledger::Ledger& ledger) const;
+  // This process's record for a card, with nothing held yet.
+  [[nodiscard]] ledger::Holding holding_on(ledger::Key card, ledger::Ledger& ledger) const;
+
+  void replace_ceiling(const Limit& limit);
+
+  // Outermost first, and the person's last.
+  [[nodiscard]] const std::vector<Account>& accounts() const { return accounts_; }
+  [[nodiscard]] const Account& innermost_job() const;
+
+  [[nodiscard]] bool has_limit() const;
+  [[nodiscard]] bool is_enclosed() const;
+  [[nodiscard]] bool needs_nvml_index() const;
+
+  // Before any resize.
+  [[nodiscard]] Bytes limit_of(const Account& account, const CardName& card, Bytes total) const;
+  // The card as the process that began the account's run numbers it.
+  [[nodiscard]] CardName name_in(const Account& account, const CardName& card) const;
+
+ private:
+  void add(Account account);
+  [[nodiscard]] std::optional<int> ordinal_in(const std::string& numbering, const CardName& card) const;
+
+  std::vector<Account> accounts_;
+  std::string own_numbering_;
+};
+
+// Adds the job whose root this tree's root is. That process may have called exec with a clean environment.
+void recall_own_run(Lineage& lineage);
+
+}  // namespace gpuguard

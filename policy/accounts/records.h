@@ -1,0 +1,136 @@
+// The layout of a user's ledger. Only the pages that are in use take memory.
+#pragma once
+
+#include <string>
+#include <string_view>
+
+#include "policy/accounts/table.h"
+#include "policy/bytes.h"
+
+namespace gpuguard::ledger {
+
+// Stands for an account, a card or a state folder. Never 0.
+using Key = std::uint64_t;
+
+// FNV-1a, which unlike std::hash is the same in every build.
+constexpr Key key_of(std::string_view text, Key within = 0xcbf29ce484222325) {
+  for (const char c : text) within = (within ^ static_cast<unsigned char>(c)) * 0x100000001b3;
+  return within | 1;
+}
+
+inline constexpr std::size_t kLongestChain = 11;
+inline constexpr Bytes kMostBytes = (Bytes{1} << 48) - 1;
+
+template <std::size_t Size>
+struct Text {
+  static constexpr std::size_t kLongest = Size - 1;
+
+  static Text of(std::string_view text) {
+    Text field{};
+    text.copy(field.letters.data(), kLongest);
+    return field;
+  }
+  [[nodiscard]] std::string text() const { return {letters.begin(), std::ranges::find(letters, '\0')}; }
+
+  std::array<char, Size> letters;
+};
+
+using Label = Text<136>;
+
+struct ProcessId {
+  std::int32_t pid;
+  std::uint32_t pid_namespace;
+  std::uint64_t seen_ns;  // It was running then, which tells it from a later process with its pid.
+};
+
+// What a process holds, in one word that only it writes.
+struct alignas(8) Claim {
+  std::uint64_t bytes : 48;
+  std::uint64_t is_pending : 1;  // It is still looking whether this fits.
+  std::uint64_t is_guess : 15;   // It includes a context whose size nobody has measured.
+
+  bool operator==(const Claim&) const = default;
+};
+
+enum class Admission : std::uint32_t { none, claimed, granted };  // under GPUGUARD_WAIT
+
+// The latest context that a process made.
+struct ContextStart {
+  std::uint64_t began_ns;
+  std::uint64_t ended_ns;  // below began_ns while it is being made
+  Bytes free_before;       // on the card, or 0 if that is unknown
+  Bytes reserved;
+};
+
+inline constexpr Key kNoCard = 0;
+
+// One process on one card. Its claim counts against each of its accounts. One on no card only shows that its
+// jobs have a member.
+struct Holding {
+  Claim claim;
+  Key card;
+  std::array<Key, kLongestChain> accounts;
+  ProcessId process;
+  std::int32_t beacon;
+  Admission admission;
+  ContextStart context;
+  Text<24> name;
+
+  [[nodiscard]] bool is_in(Key account) const { return std::ranges::count(accounts, account) > 0; }
+};
+
+// A run of a job, which lasts while this root or any of the job's holders lives. A named job has a record for
+// each root that has joined it.
+struct Run {
+  Key account;
+  Key state_folder;
+  ProcessId root;
+  std::uint64_t since_ns;
+  std::uint64_t written_ns;
+  bool encloses;
+  Label label;
+  Text<824> marker;  // a lineage whose tree is this job
+};
+
+// An account's history on one card.
+struct Tally {
+  Bytes peak;
+  std::uint64_t refusals;
+  Bytes refused_bytes;
+  Key account;
+  Key outer_account;  // 0 for none
+  Key state_folder;
+  Key card;
+  std::uint64_t since_ns;
+  Bytes total;
+  Bytes limit;  // before any resize
+  std::int32_t ordinal;
+  Text<44> uuid;
+  Label label;
+};
+
+// What gpuguard set was given. It applies to the run that was live when it was written, and to no later one.
+struct Resize {
+  Key account;
+  std::uint64_t written_ns;
+  Text<1000> limit;
+};
+
+// The size of a context on some card, in one word.
+struct alignas(8) ContextSize {
+  std::uint32_t tag;
+  std::uint32_t kib;
+};
+
+// A ledger is known by its size, so a change to any record must change that too.
+struct alignas(4096) Layout {
+  std::uint64_t segments_own;
+  alignas(64) std::uint64_t changes;  // rises whenever a record comes or goes
+  alignas(64) std::array<ContextSize, 1009> context_sizes;
+  Table<Holding, 16384> holdings;
+  Table<Tally, 16384> tallies;
+  Table<Run, 4096> runs;
+  Table<Resize, 2048> resizes;
+};
+
+}  // namespace gpuguard::ledger

@@ -1,0 +1,47 @@
+// System V shared memory. Unlike a file it needs no folder, no room on a file system and no descriptor, and
+// while a process has it attached nobody can take it away or cut it short.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <utility>
+#include <vector>
+
+namespace gpuguard::ledger {
+
+// An attached segment. Its first word belongs to this class.
+class Segment {
+ public:
+  // The one segment of this size that is this user's, made if there is none. Throws std::system_error.
+  static Segment own(std::size_t size);
+  // Those that exist: this user's, or every user's that may be opened.
+  static std::vector<Segment> existing(std::size_t size, bool of_all_users);
+
+  Segment(Segment&& other) noexcept
+      : id_(other.id_), uid_(other.uid_), memory_(std::exchange(other.memory_, nullptr)) {}
+  Segment& operator=(Segment&&) = delete;
+  ~Segment();
+
+  [[nodiscard]] void* memory() const { return memory_; }
+  [[nodiscard]] unsigned uid() const { return uid_; }
+
+ private:
+  Segment(int id, unsigned uid);
+
+  static std::vector<Segment> attach_all(std::size_t size, bool of_all_users);
+  [[nodiscard]] bool is_chosen() const;
+  bool try_choose();
+  bool try_discard();
+
+  int id_;
+  unsigned uid_;
+  void* memory_;
+};
+
+// A beacon is an empty segment that only its maker has attached. The kernel removes it when that process
+// exits or calls exec, which any process can see, in whichever pid namespace.
+inline constexpr int kNoBeacon = -1;
+int light_beacon();
+bool is_beacon_lit(int id);
+
+}  // namespace gpuguard::ledger

@@ -1,0 +1,299 @@
+#include "policy/accounts/share.h"
+
+#include <sched.h>
+
+#include <algorithm>
+#include <bit>
+
+#include "policy/clock.h"
+#include "policy/uncancellable.h"
+
+namespace gpuguard::ledger {
+namespace {
+
+constexpr std::int64_t kLongestContestMs = 100;
+// One that takes longer is stuck in the driver, and not worth waiting for.
+constexpr std::int64_t kLongestExitMs = 2000;
+
+}  // namespace
+
+// CUDA and NVML label a MIG instance's UUID differently, so the label is left out.
+Key key_of_card(const CardName& card) {
+  return key_of(card.uuid.size() > 4 ? card.uuid.substr(4) : std::to_string(card.ordinal));
+}
+
+Share::Share(Ledger* ledger, const Chain& chain, const CardName& card, Bytes total)
+    : ledger_(ledger), chain_(chain), card_key_(key_of_card(card)), total_(total) {
+  for (const Account& account : chain.accounts()) {
+    const Bytes limit = chain.limit_of(account, card, total);
+    if (account.is_persons && limit == kUnlimited) continue;
+    lines_.push_back({&account, chain.name_in(account, card), limit, limit});
+    least_limit_ = std::min(least_limit_, limit);
+  }
+  if (ledger_ != nullptr) read_ledger();
+}
+
+void Share::read_ledger() {
+  const Uncancellable uncancellable;
+  const std::uint64_t changes = ledger_->changes();
+  if (holding_ != nullptr) join();
+  find_peers();
+  least_limit_ = kUnlimited;
+  for (Line& line : lines_) {
+    const Account& account = *line.account;
+    if (!account.is_persons)
+      line.limit =
+          resized(line.first_limit, ledger_->resizes_of(account.key, account.since_ns), line.card, total_);
+    least_limit_ = std::min(least_limit_, line.limit);
+  }
+  changes_seen_ = changes;
+}
+
+void Share::find_peers() {
+  auto& holdings = (*ledger_)->holdings;
+  std::vector<Peer> found;
+  const auto is_on_card = [&](const Holding& holding) {
+    return holding.card == card_key_ && &holding != holding_;
+  };
+  holdings.for_each(is_on_card, [&](RowId row, const Holding& holding) {
+    unsigned accounts = 0;
+    for (std::size_t i = 0; i < lines_.size(); ++i)
+      accounts |= holding.is_in(lines_[i].account->key) ? 1U << i : 0;
+    if (accounts == 0) return;
+    const auto known =
+        std::ranges::lower_bound(peers_, row.index, {}, [](const Peer& peer) { return peer.row.index; });
+    const bool is_known =
+        known != peers_.end() && known->row.index == row.index && known->row.state == row.state;
+    found.push_back(is_known ? *known : Peer{row, &holdings[row].claim, accounts});
+  });
+  peers_ = std::move(found);
+}
+
+// Writes whichever of this process's records are missing.
+void Share::join() {
+  const Uncancellable uncancellable;
+  auto& holdings = (*ledger_)->holdings;
+  if (holding_ == nullptr || !holdings.holds(row_)) {
+    Holding holding = chain_.holding_on(card_key_, *ledger_);
+    holding.claim = own_;
+    const auto row = ledger_->insert(holdings, holding);
+    is_left_out_ = !row;
+    holding_ = row ? &holdings[*row] : nullptr;
+    if (!row) return;
+    row_ = *row;
+  }
+  Key outer_account = 0;
+  for (Line& line : lines_) find_tally(line, std::exchange(outer_account, line.account->key));
+}
+
+// Processes that start together may each write one. Readers add them up.
+void Share::find_tally(Line& line, Key outer_account) {
+  const Account& account = *line.account;
+  auto& tallies = (*ledger_)->tallies;
+  std::optional<RowId> found;
+  tallies.for_each(
+      [&](const Tally& tally) { return tally.account == account.key && tally.card == card_key_; },
+      [&](RowId row, const Tally&) { found = found.value_or(row); });
+  if (!found) {
+    found = ledger_->insert(
+        tallies, Tally{0, 0, 0, account.key, account.is_persons ? 0 : outer_account, account.state_folder,
+                       card_key_, account.since_ns, total_, line.first_limit, line.card.ordinal,
+                       decltype(Tally::uuid)::of(line.card.uuid), Label::of(account.label)});
+  }
+  line.tally = found ? &tallies[*found] : nullptr;
+}
+
+Share::Rivals Share::survey() {
+  follow_changes();
+  Rivals rivals;
+  for (Line& line : lines_) line.others = 0;
+  for (const Peer& peer : peers_) {
+    const Claim claim = atomically(*peer.claim);
+    for (unsigned bits = peer.accounts; bits != 0; bits &= bits - 1)
+      lines_[std::countr_zero(bits)].others += claim.bytes;
+    rivals.is_one_guessing |= claim.is_guess != 0;
+    if (claim.is_pending != 0 && claim != peer.stuck_at)
+      (peer.row.index < row_.index ? rivals.is_one_earlier : rivals.is_one_later) = true;
+  }
+  return rivals;
+}
+
+Balance Share::tightest() {
+  survey();
+  // An account that is overdrawn has less room than one that is just full. Of equals, the innermost job
+  // binds.
+  const auto room = [](const Line& line) { return static_cast<__int128>(line.limit) - line.others; };
+  const Line* least = &lines_.front();
+  for (const Line& line : lines_) {
+    if (room(line) < room(*least) || (room(line) == room(*least) && !line.account->is_persons)) least = &line;
+  }
+  return {least->account, least->limit, least->others};
+}
+
+bool Share::fits(const Request& request, Bytes before) const {
+  return std::ranges::all_of(lines_, [&](const Line& line) {
+    return plus(plus(line.others, request.to), request.margin) <= line.limit ||
+           (request.may_pass_if_first && line.others == 0 && before == 0);
+  });
+}
+
+// Claim first and look second, so that of two racers at least one sees the other. Where both do, the later
+// row gives way. A rival that is stopped in mid-claim counts as having won.
+bool Share::contend(const Request& request) {
+  join_once();
+  const Claim before = own_;
+  const auto withdraw = [&] {
+    own_.is_guess = before.is_guess;
+    publish(before.bytes, false, std::memory_order_seq_cst);
+  };
+  for (std::int64_t deadline_ms = 0;;) {
+    const Rivals rivals = survey();
+    if (fits(request, before.bytes)) {
+      if (own_.is_pending != 0) {
+        publish(request.to, false, std::memory_order_release);
+        if (!request.may_pass_if_first && !rivals.is_one_guessing) raise_peaks();
+        return true;
+      }
+      if (request.margin != 0) own_.is_guess = 1;
+      publish(request.to, true, std::memory_order_seq_cst);
+      continue;
+    }
+    if (!rivals.is_one_earlier && !rivals.is_one_later) break;
+    if (deadline_ms == 0) deadline_ms = coarse_time_ms() + kLongestContestMs;
+    if (coarse_time_ms() > deadline_ms) {
+      for (Peer& peer : peers_) peer.stuck_at = atomically(*peer.claim);
+      break;
+    }
+    if (rivals.is_one_earlier) withdraw();
+    sched_yield();
+  }
+  withdraw();
+  return false;
+}
+
+void Share::publish(Bytes size, bool is_pending, std::memory_order order) {
+  own_ = {std::min(size, kMostBytes), is_pending ? 1U : 0U, own_.is_guess};
+  if (holding_ != nullptr) atomically(holding_->claim).store(own_, order);
+}
+
+// After a survey.
+void Share::raise_peaks() {
+  for (const Line& line : lines_) {
+    if (line.tally == nullptr) continue;
+    const Bytes total = line.others + own_.bytes;
+    for (Bytes peak = atomically(line.tally->peak);
+         total > peak && !atomically(line.tally->peak).compare_exchange_weak(peak, total);) {
+    }
+  }
+}
+
+void Share::end_guess() {
+  own_.is_guess = 0;
+  publish(own_.bytes, false, std::memory_order_release);
+  if (!survey().is_one_guessing) raise_peaks();
+}
+
+void Share::set(Bytes to) {
+  const bool is_higher = to > own_.bytes;
+  publish(to, false, std::memory_order_release);
+  if (!is_higher) return;
+  join_once();
+  if (!survey().is_one_guessing && own_.is_guess == 0) raise_peaks();
+}
+
+void Share::sweep() {
+  swept_ms_ = coarse_time_ms();
+  if (ledger_ == nullptr) return;
+  auto& holdings = (*ledger_)->holdings;
+  // A stray write of some program's may have hit this process's record.
+  if (holding_ != nullptr && !holdings.holds(row_)) read_ledger();
+  publish(own_.bytes, false, std::memory_order_release);
+  follow_changes();
+  if (peers_.empty()) return;
+  const Uncancellable uncancellable;
+  bool is_any_erased = false;
+  for (Peer& peer : peers_) {
+    if (atomically(*peer.claim).load().bytes == 0) continue;
+    const Life life = ledger_->life_of(holdings[peer.row]);
+    if (life == Life::exiting && peer.exiting_since_ms == 0) peer.exiting_since_ms = swept_ms_;
+    if (life == Life::gone) ledger_->erase(holdings, peer.row);
+    is_any_erased |= !holdings.holds(peer.row);
+  }
+  if (is_any_erased) read_ledger();
+}
+
+void Share::sweep_if_stale() {
+  follow_changes();
+  if (!peers_.empty() && swept_ms_ != coarse_time_ms()) sweep();
+}
+
+bool Share::is_room_in_doubt() {
+  return survey().is_one_guessing || std::ranges::any_of(peers_, [](const Peer& peer) {
+           return peer.exiting_since_ms != 0 && coarse_time_ms() - peer.exiting_since_ms < kLongestExitMs;
+         });
+}
+
+unsigned Share::bit_of(const Account& account) const {
+  return 1U << (std::ranges::find(lines_, &account, &Line::account) - lines_.begin());
+}
+
+std::vector<Holder> Share::holders_in(const Account& account) {
+  follow_changes();
+  std::vector<Holder> holders;
+  for (const Peer& peer : peers_) {
+    const Holding& holding = (*ledger_)->holdings[peer.row];
+    const Bytes used = atomically(*peer.claim).load().bytes;
+    if ((peer.accounts & bit_of(account)) != 0 && used != 0)
+      holders.push_back({holding.process.pid, holding.name.text(), used});
+  }
+  std::ranges::stable_sort(holders, std::greater{}, &Holder::used);
+  return holders;
+}
+
+std::size_t Share::count_holders_in(const Account& account) {
+  follow_changes();
+  return std::ranges::count_if(peers_, [bit = bit_of(account)](const Peer& peer) {
+    return (peer.accounts & bit) != 0 && atomically(*peer.claim).load().bytes != 0;
+  });
+}
+
+void Share::count_refusal(Bytes size) {
+  join_once();
+  follow_changes();
+  for (const Line& line : lines_) {
+    if (line.tally == nullptr) continue;
+    ++atomically(line.tally->refusals);
+    atomically(line.tally->refused_bytes) += std::min(size, total_);
+  }
+}
+
+void Share::set_admission(Admission admission) {
+  join_once();
+  if (holding_ != nullptr) atomically(holding_->admission) = admission;
+}
+
+void Share::set_context_start(const ContextStart& start) {
+  join_once();
+  if (holding_ == nullptr) return;
+  atomically(holding_->context.free_before) = start.free_before;
+  atomically(holding_->context.reserved) = start.reserved;
+  atomically(holding_->context.began_ns) = start.began_ns;
+  atomically(holding_->context.ended_ns) = start.ended_ns;
+}
+
+std::vector<ContextStart> Share::context_starts_since(std::uint64_t since_ns) {
+  std::vector<ContextStart> starts;
+  if (ledger_ == nullptr) return starts;
+  const Uncancellable uncancellable;
+  const auto overlaps = [&](const Holding& holding) {
+    const ContextStart& start = holding.context;
+    return holding.card == card_key_ && &holding != holding_ &&
+           (start.ended_ns < start.began_ns || start.ended_ns > since_ns);
+  };
+  (*ledger_)->holdings.for_each(overlaps, [&](RowId, const Holding& holding) {
+    if (ledger_->life_of(holding) != Life::gone) starts.push_back(holding.context);
+  });
+  return starts;
+}
+
+}  // namespace gpuguard::ledger

@@ -1,0 +1,142 @@
+// One process's part in its accounts on one card. Not synchronised among threads: the caller holds a lock.
+// It writes nothing to the ledger until the process uses the card. With no ledger, the process stands alone.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "policy/accounts/chain.h"
+
+namespace gpuguard::ledger {
+
+struct Holder {
+  int pid;
+  std::string name;
+  Bytes used;
+};
+
+// An account's figures on this card.
+struct Balance {
+  const Account* account;
+  Bytes limit;
+  Bytes others;  // what its other processes hold
+};
+
+Key key_of_card(const CardName& card);
+
+class Share {
+ public:
+  // Both must outlive it. `ledger` may be null.
+  Share(Ledger* ledger, const Chain& chain, const CardName& card, Bytes total);
+  Share(const Share&) = delete;
+  Share& operator=(const Share&) = delete;
+
+  [[nodiscard]] Bytes held() const { return own_.bytes; }
+
+  // The smallest limit in the chain, which gpuguard set may have changed.
+  Bytes limit() {
+    follow_changes();
+    return least_limit_;
+  }
+
+  // The account that has the least room left.
+  Balance tightest();
+
+  // Raises this process's claim if it then fits every account. Of racing processes, exactly one wins.
+  [[nodiscard]] bool try_raise(Bytes to) { return contend({to, 0, false}); }
+  // The same for a context, which may pass the limit of an account that holds nothing yet. A `margin` marks
+  // its size as a guess, and must fit too.
+  [[nodiscard]] bool try_raise_for_context(Bytes to, Bytes margin) { return contend({to, margin, true}); }
+  void end_guess();
+
+  // For a lower claim, or for memory that is taken already.
+  void set(Bytes to);
+
+  // Takes back what dead processes held.
+  void sweep();
+  void sweep_if_stale();
+  // Whether another process's claim is a guess, or belongs to a process that began to exit a moment ago.
+  [[nodiscard]] bool is_room_in_doubt();
+
+  // The account's other processes, largest first.
+  std::vector<Holder> holders_in(const Account& account);
+  std::size_t count_holders_in(const Account& account);
+
+  void count_refusal(Bytes size);
+
+  // These two write this process's record, even if it holds nothing.
+  void set_admission(Admission admission);
+  void set_context_start(const ContextStart& start);
+  // Those of the user's other processes on this card, in whichever job.
+  [[nodiscard]] std::vector<ContextStart> context_starts_since(std::uint64_t since_ns);
+
+  // Whether the ledger has turned this process away for lack of rows.
+  [[nodiscard]] bool is_left_out() const { return is_left_out_; }
+
+ private:
+  struct Request {
+    Bytes to;
+    Bytes margin;
+    bool may_pass_if_first;
+  };
+
+  // Another process on this card that is in some of the same accounts.
+  struct Peer {
+    RowId row;
+    Claim* claim;
+    unsigned accounts;  // a bit for each in the chain
+    Claim stuck_at{};   // a pending claim that it was waited for in vain
+    std::int64_t exiting_since_ms = 0;
+  };
+
+  struct Line {
+    const Account* account;
+    CardName card;
+    Bytes first_limit;
+    Bytes limit;
+    Bytes others = 0;  // as last surveyed
+    Tally* tally = nullptr;
+  };
+
+  struct Rivals {
+    bool is_one_earlier = false;
+    bool is_one_later = false;
+    bool is_one_guessing = false;
+  };
+
+  void follow_changes() {
+    if (ledger_ != nullptr && ledger_->changes() != changes_seen_) [[unlikely]]
+      read_ledger();
+  }
+  void join_once() {
+    if (holding_ == nullptr && ledger_ != nullptr) [[unlikely]]
+      join();
+  }
+  void read_ledger();
+  void find_peers();
+  void join();
+  void find_tally(Line& line, Key outer_account);
+  [[nodiscard]] unsigned bit_of(const Account& account) const;
+  Rivals survey();
+  [[nodiscard]] bool fits(const Request& request, Bytes before) const;
+  bool contend(const Request& request);
+  void publish(Bytes size, bool is_pending, std::memory_order order);
+  void raise_peaks();
+
+  Ledger* const ledger_;
+  const Chain& chain_;
+  const Key card_key_;
+  const Bytes total_;
+
+  std::vector<Line> lines_;
+  std::vector<Peer> peers_;
+  Bytes least_limit_ = kUnlimited;
+  Claim own_{};
+  Holding* holding_ = nullptr;
+  RowId row_{};
+  std::uint64_t changes_seen_ = 0;
+  std::int64_t swept_ms_ = 0;
+  bool is_left_out_ = false;
+};
+
+}  // namespace gpuguard::ledger

@@ -1,0 +1,92 @@
+#include "policy/accounts/usage.h"
+
+#include <map>
+
+namespace gpuguard::ledger {
+namespace {
+
+using ByAccountAndCard = std::map<std::pair<Key, Key>, Usage>;
+
+void add_tallies(const Ledger& ledger, Key state_folder, ByAccountAndCard& all) {
+  std::map<Key, std::string> labels;
+  std::map<Usage*, Key> outer_accounts;
+  ledger->tallies.for_each([&](RowId, const Tally& tally) {
+    labels[tally.account] = tally.label.text();
+    if (tally.state_folder != state_folder) return;
+    const auto [entry, is_new] = all.try_emplace({tally.account, tally.card});
+    Usage& usage = entry->second;
+    if (is_new) {
+      usage = {.uid = ledger.uid(),
+               .account = tally.account,
+               .job = tally.label.text(),
+               .uuid = tally.uuid.text(),
+               .ordinal = tally.ordinal,
+               .total = tally.total};
+      usage.limit = resized(tally.limit, ledger.resizes_of(tally.account, tally.since_ns),
+                            {usage.ordinal, usage.uuid}, usage.total);
+      outer_accounts[&usage] = tally.outer_account;
+    }
+    usage.peak = std::max(usage.peak, tally.peak);
+    usage.refusals = plus(usage.refusals, tally.refusals);
+    usage.refused_bytes = plus(usage.refused_bytes, tally.refused_bytes);
+  });
+  for (const auto& [usage, outer] : outer_accounts) usage->outer_job = labels[outer];
+}
+
+void add_holders(const Ledger& ledger, ByAccountAndCard& all) {
+  ledger->holdings.for_each([&](RowId, const Holding& holding) {
+    Usage* innermost_job = nullptr;
+    for (const Key account : holding.accounts) {
+      const auto entry = all.find({account, holding.card});
+      if (entry == all.end()) continue;
+      Usage& usage = entry->second;
+      usage.holders.push_back({holding.process.pid, holding.name.text(), holding.claim.bytes});
+      usage.used += holding.claim.bytes;
+      if (usage.job != kSiteLabel) innermost_job = &usage;
+    }
+    if (innermost_job != nullptr)
+      innermost_job->admission = std::max(innermost_job->admission, holding.admission);
+  });
+}
+
+// With no card to go by, only a plain size can be shown as the limit.
+Bytes plain_limit_of(const Ledger& ledger, const Run& run) {
+  Settings first;
+  if (const auto lineage = Lineage::parse(run.marker.text()))
+    apply_setting("GPUGUARD_LIMIT", lineage->tree.settings.limit, first);
+  const auto resizes = ledger.resizes_of(run.account, run.since_ns);
+  return (resizes.empty() ? first.limit : resizes.back()).plain_size().value_or(kUnlimited);
+}
+
+void add_jobs_without_cards(const Ledger& ledger, Key state_folder, ByAccountAndCard& all) {
+  const auto is_missing = [&](const Run& run) {
+    const auto next = all.lower_bound({run.account, 0});
+    return run.state_folder == state_folder && (next == all.end() || next->first.first != run.account);
+  };
+  ledger->runs.for_each(is_missing, [&](RowId, const Run& run) {
+    all[{run.account, kNoCard}] = {.uid = ledger.uid(),
+                                   .account = run.account,
+                                   .job = run.label.text(),
+                                   .limit = plain_limit_of(ledger, run)};
+  });
+}
+
+}  // namespace
+
+std::vector<Usage> read_usage(const Ledger& ledger, Key state_folder) {
+  ledger.tidy();
+  ByAccountAndCard all;
+  add_tallies(ledger, state_folder, all);
+  add_jobs_without_cards(ledger, state_folder, all);
+  add_holders(ledger, all);
+  std::vector<Usage> found;
+  found.reserve(all.size());
+  for (auto& [keys, usage] : all) {
+    usage.peak = std::max(usage.peak, usage.used);
+    std::ranges::stable_sort(usage.holders, std::greater{}, &Holder::used);
+    found.push_back(std::move(usage));
+  }
+  return found;
+}
+
+}  // namespace gpuguard::ledger

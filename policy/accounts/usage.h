@@ -1,0 +1,34 @@
+// A ledger as the commands see it. Root reads other users' ledgers, so no figure in one is trusted.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "policy/accounts/share.h"
+
+namespace gpuguard::ledger {
+
+// One account on one card. A job that has used no card yet has one with no UUID and no total.
+struct Usage {
+  unsigned uid = 0;
+  Key account = 0;
+  std::string job;
+  std::string outer_job{};  // which counts this one's memory too
+  std::string uuid{};
+  int ordinal = 0;
+  Bytes total = 0;
+  Bytes limit = kUnlimited;
+  Bytes used = 0;
+  Bytes peak = 0;
+  std::uint64_t refusals = 0;
+  Bytes refused_bytes = 0;
+  Admission admission = Admission::none;  // that of the processes whose innermost job it is
+  std::vector<Holder> holders{};          // largest first
+
+  [[nodiscard]] bool has_card() const { return total != 0; }
+};
+
+// The live accounts under one state folder. It tidies the ledger first.
+std::vector<Usage> read_usage(const Ledger& ledger, Key state_folder);
+
+}  // namespace gpuguard::ledger

@@ -1,0 +1,147 @@
+#include "shim/books/context_size.h"
+
+#include <unistd.h>
+
+#include <thread>
+
+#include "policy/text.h"
+#include "shim/books/accounts.h"
+#include "shim/books/contexts.h"
+#include "shim/books/meter.h"
+#include "shim/books/streams.h"
+#include "shim/environment.h"
+
+namespace gpuguard {
+namespace {
+
+using ledger::ContextStart;
+
+bool loads_eagerly() { return lower_case(environment_value("CUDA_MODULE_LOADING")) == "eager"; }
+
+ledger::Key size_key(const Card& card) {
+  return ledger::key_of(loads_eagerly() ? "eager" : "lazy",
+                        ledger::key_of_card(card.facts.name) ^ own_job().state_folder);
+}
+
+void learn(const Card& card, Bytes size) {
+  if (accounts().ledger) accounts().ledger->learn_context_size(size_key(card), size);
+}
+
+void publish(Card& card, const ContextStart& start) {
+  const Locked locked(books().lock);
+  card.share->set_context_start(start);
+}
+
+bool is_under_way(const ContextStart& start) { return start.ended_ns < start.began_ns; }
+
+}  // namespace
+
+std::optional<Bytes> learnt_context_size(const Card& card) {
+  return accounts().ledger ? accounts().ledger->context_size(size_key(card)) : std::nullopt;
+}
+
+Bytes guessed_context_size(const Card& card) {
+  return guess_context(card.facts.resident_threads, loads_eagerly());
+}
+
+ContextGauge::ContextGauge(Card& card, Bytes reserved) : card_(card) {
+  if (!card.is_measured) return;
+  const RelaxedCapture relaxed;
+  const NvmlReader& nvml = books().nvml.get();
+  start_ = {.began_ns = boot_time_ns(), .ended_ns = 0, .free_before = 0, .reserved = reserved};
+  processes_before_ = nvml.processes(card.facts.name.uuid).value_or(std::vector<ProcessUse>{});
+  // The runtime makes the primary context current before it exists, and asking then leaves an error in the
+  // driver's own log.
+  const bool has_context = is_primary_charged(card) || created_context(current_handle()) != nullptr;
+  start_.free_before = (has_context ? free_now() : nvml.free_memory(card.facts.name.uuid)).value_or(0);
+  publish(card, start_);
+}
+
+// A context that was never made took nothing from the card.
+ContextGauge::~ContextGauge() {
+  if (is_under_way(start_)) publish(card_, {});
+}
+
+std::optional<Bytes> ContextGauge::free_now() const {
+  const auto figures = real_figures(card_);
+  return figures ? figures->free : books().nvml.get().free_memory(card_.facts.name.uuid);
+}
+
+// The contexts that this user's other processes were making at the same time.
+std::vector<ContextStart> ContextGauge::overlapping() const {
+  const Locked locked(books().lock);
+  return start_.began_ns != 0 ? card_.share->context_starts_since(start_.began_ns)
+                              : std::vector<ContextStart>{};
+}
+
+// What NVML shows beyond the books. It is a range while several of its entries may be this process.
+std::optional<Range> ContextGauge::listed_size() {
+  const auto processes = books().nvml.get().processes(card_.facts.name.uuid);
+  if (!processes) return std::nullopt;
+  const Locked locked(books().lock);
+  OwnEntry& entry = card_.own_entry;
+  if (entry.is_lost()) entry.identify(processes_before_, *processes, static_cast<unsigned>(getpid()));
+  const Range own = entry.narrow(*processes, 0);
+  const Bytes known = card_.budget.resident() + card_.budget.held(Kind::implicit);
+  if (entry.is_lost()) return std::nullopt;
+  return Range{minus(own.least, known + minus(card_.budget.in_transit(), start_.reserved)),
+               minus(own.most, known)};
+}
+
+// Shares out what the card has lost among this context and the others, which must all be finished.
+Bytes ContextGauge::estimate(const std::vector<ContextStart>& others) const {
+  Bytes before = start_.free_before;
+  Bytes reserved = start_.reserved;
+  for (const ContextStart& other : others) {
+    before = std::max(before, other.free_before);
+    reserved += other.reserved;
+  }
+  const Bytes count = others.size() + 1;
+  const auto after = free_now();
+  const auto drop =
+      after && before != 0 && before >= *after ? std::optional((before - *after) / count) : std::nullopt;
+  const Locked locked(books().lock);
+  const Bytes in_use = after ? minus(card_.facts.total, *after) : kUnlimited;
+  return estimate_context(drop, minus(in_use, minus(card_.budget.used_by_job(), reserved)) / count,
+                          card_.facts.total);
+}
+
+// The card's figure holds some part of each context that is being made. Unless the size is known already,
+// they are therefore measured together, once the last is done.
+Bytes ContextGauge::estimate_among(std::vector<ContextStart> others) const {
+  constexpr std::uint64_t kSecondNs = 1'000'000'000;
+  const std::uint64_t deadline_ns = start_.ended_ns + kSecondNs + (start_.ended_ns - start_.began_ns);
+  const Uncancellable uncancellable;
+  while (std::ranges::any_of(others, is_under_way) && !learnt_context_size(card_) &&
+         boot_time_ns() < deadline_ns) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+    others = overlapping();
+  }
+  const Bytes size = std::ranges::any_of(others, is_under_way)
+                         ? std::min(estimate({}), guessed_context_size(card_))
+                         : estimate(others);
+  // Whoever measured first may be allocating by now.
+  return learnt_context_size(card_).value_or(size);
+}
+
+Bytes ContextGauge::read() {
+  if (start_.began_ns != 0) {
+    start_.ended_ns = boot_time_ns();
+    publish(card_, start_);
+  }
+  const auto listed = listed_size();
+  Bytes size = 0;
+  if (listed && listed->least == listed->most) {
+    size = listed->least;
+  } else if (listed) {
+    size = std::clamp(estimate({}), listed->least, listed->most);
+  } else {
+    size = estimate({});
+    if (auto others = overlapping(); !others.empty()) size = estimate_among(std::move(others));
+  }
+  // One that was found later may have had code loaded into it.
+  if (start_.began_ns != 0) learn(card_, std::min(size, kLargestContext));
+  return size;
+}
+
+}  // namespace gpuguard

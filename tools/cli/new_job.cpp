@@ -1,0 +1,88 @@
+#include "tools/cli/new_job.h"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <random>
+
+#include "policy/accounts/ancestry.h"
+#include "policy/accounts/chain.h"
+#include "policy/files.h"
+#include "policy/site.h"
+#include "policy/text.h"
+#include "tools/cli/commands.h"
+
+namespace gpuguard::cli {
+namespace {
+
+Launch this_launch() { return own_launch({&program_invocation_name, 1}, environ); }
+
+// Variables that were set for this very command are its defaults. Those of a process further up are a job.
+Lineage jobs_around() {
+  Lineage lineage = find_lineage(this_launch());
+  recall_own_run(lineage);
+  const Job& tree = lineage.tree;
+  if (tree.set_by != getpid() || lower_case(tree.settings.scope) == "user" || schedulers_job(environ))
+    lineage.enclose_in_own_jobs(environ);
+  return lineage;
+}
+
+// Otherwise two runs in one job would merge, and an inner one would keep a limit that the outer has shed.
+void drop_settings_of(const Job& outer) {
+  const JobSettings own = JobSettings::of(environ);
+  if (own.name == outer.settings.name) unsetenv("GPUGUARD_JOB");
+  if (own.scope == outer.settings.scope) unsetenv("GPUGUARD_SCOPE");
+  if (own.limit == outer.settings.limit) unsetenv("GPUGUARD_LIMIT");
+}
+
+// A script may well start itself again and again through the same command.
+void enclose(Lineage& lineage) {
+  if (lineage.enclosing.size() < kDeepestNesting) return lineage.enclose_in(lineage.tree);
+  const std::string& limit = lineage.tree.settings.limit;
+  const JobSettings& innermost = lineage.enclosing.back().settings;
+  if (!limit.empty() && limit != innermost.limit)
+    throw Failure(fmt::format("jobs nest at most {} deep; set {}={} to start one of its own", kDeepestNesting,
+                              kTreeVariable, kNewJobMarker));
+  setenv("GPUGUARD_JOB", innermost.name.c_str(), 1);
+}
+
+// So that ps lists the job, and set finds it, before it starts CUDA and between its steps.
+void record(Chain chain) {
+  try {
+    const auto ledger = ledger::Ledger::own();
+    chain.join_live_runs(ledger);
+    chain.record_runs(ledger);
+  } catch (const std::system_error&) {  // The library says so, if the command does use CUDA.
+  }
+}
+
+}  // namespace
+
+void begin_job(const std::map<std::string, std::string>& flags, const std::string& program) {
+  Lineage lineage = jobs_around();
+  for (const Job& outer : lineage.enclosing) drop_settings_of(outer);
+  for (const auto& [name, value] : flags) setenv(name.c_str(), value.c_str(), 1);
+  Settings settings = load_settings(environ, account_name);
+  const std::string label = fmt::format("{:.24}", file_name(program));
+  if (settings.job.empty())
+    setenv("GPUGUARD_JOB", fmt::format("{}-{:06x}", label, std::random_device()() & 0xffffffU).c_str(), 1);
+
+  const Launch own = this_launch();
+  lineage.tree = {.id = own.public_id(own.pid),
+                  .label = fmt::format("{}-{}", label, own.pid),
+                  .root = own.pid,
+                  .since_ns = own.since_ns,
+                  .settings = JobSettings::of(environ),
+                  .set_by = own.pid,
+                  .numbering = numbering_in(environ),
+                  .ipc_namespace = namespace_of("ipc")};
+  enclose(lineage);
+  setenv(kTreeVariable, lineage.marker().c_str(), 1);
+  Chain chain(lineage, this_launch(), settings);
+  if (!settings.errors.empty()) throw Failure(fmt::format("{}", fmt::join(settings.errors, "; ")));
+  record(std::move(chain));
+}
+
+}  // namespace gpuguard::cli
