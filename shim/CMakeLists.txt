@@ -10,7 +10,8 @@ add_library(shim_core OBJECT
   books/estimates.cpp books/accounts.cpp books/context_size.cpp books/meter.cpp books/nvml_reader.cpp books/nvml_view.cpp books/paging.cpp
   books/pools.cpp books/queued_frees.cpp books/streams.cpp books/virtual_memory.cpp books/waiting.cpp
   explain/at_exit.cpp explain/explain.cpp explain/loads.cpp explain/observers.cpp
-  loader/hooks.cpp loader/libraries.cpp loader/resolver.cpp
+  loader/holes.cpp loader/hooks.cpp loader/image.cpp loader/libraries.cpp loader/namespaces.cpp
+  loader/real_loader.cpp loader/resolver.cpp
   log/calls.cpp log/error_names.cpp log/log.cpp log/output.cpp log/python_stack.cpp log/render.cpp log/stack.cpp
   trace/trace.cpp trace/trace_file.cpp
   environment.cpp growth.cpp lineage.cpp session.cpp spare_stack.cpp)
@@ -19,7 +20,8 @@ target_include_directories(shim_core PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
 target_link_libraries(shim_core PUBLIC diagnosis policy headers::cuda headers::nvml headers::spdlog headers::json
   headers::unwind Threads::Threads ${CMAKE_DL_LIBS})
 
-add_library(gpuguard SHARED loader/dlopen.cpp loader/dlsym.cpp loader/sanitizer.cpp)
+add_library(gpuguard SHARED
+  loader/dlopen.cpp loader/dlsym.cpp loader/loader_lock.cpp loader/redirect.cpp loader/sanitizer.cpp)
 target_link_libraries(gpuguard PRIVATE shim_core)
 target_link_options(gpuguard PRIVATE -static-libstdc++ -static-libgcc
   LINKER:--exclude-libs,ALL LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map

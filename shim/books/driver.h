@@ -6,6 +6,7 @@
 #include <exception>
 
 #include "shim/loader/libraries.h"
+#include "shim/loader/namespaces.h"
 
 namespace gpuguard {
 
@@ -18,8 +19,9 @@ struct OwnCallFailed : std::exception {
 class Driver {
   // Under a profiler, the name may lead back to us.
   static Library open() {
-    if (Library::already_loaded("libcuda.so.1").find("cuInit") != nullptr)
-      return Library::already_loaded("libcuda.so.1");
+    const Lmid_t home = counted_namespace(Api::driver);
+    if (Library::already_loaded("libcuda.so.1", home).find("cuInit") != nullptr)
+      return Library::already_loaded("libcuda.so.1", home);
     return Library::holding(any_definition("cuInit"));
   }
 

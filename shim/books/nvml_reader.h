@@ -10,11 +10,12 @@
 #include "policy/implicit_memory.h"
 #include "policy/limit.h"
 #include "shim/loader/libraries.h"
+#include "shim/loader/namespaces.h"
 
 namespace gpuguard {
 
 class NvmlCalls {
-  Library library_ = Library::load("libnvidia-ml.so.1");
+  Library library_ = Library::load("libnvidia-ml.so.1", counted_namespace(Api::nvml));
 
  public:
 #define OWN_CALL(name) \

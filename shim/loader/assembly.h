@@ -13,16 +13,16 @@
 #define GPUGUARD_EXPORT_JUMP(name, target) \
   GPUGUARD_ASM_FUNCTION(name, "endbr64\n jmp *" #target "(%rip)\n")
 
-// Exports `name`, which calls `router` with its two arguments and its return address, and
+// Defines `name`, which calls `router` with three arguments, its return address and the number `tag`, and
 // jumps to the function that it returns.
-#define GPUGUARD_EXPORT_ROUTED(name, router) \
+#define GPUGUARD_ROUTED(name, router, tag)   \
   GPUGUARD_ASM_FUNCTION(name,                \
     "endbr64\n"                              \
     "sub $24, %rsp\n .cfi_adjust_cfa_offset 24\n" \
-    "mov %rdi, (%rsp)\n mov %rsi, 8(%rsp)\n" \
-    "mov 24(%rsp), %rdx\n"                   \
+    "mov %rdi, (%rsp)\n mov %rsi, 8(%rsp)\n mov %rdx, 16(%rsp)\n" \
+    "mov 24(%rsp), %rcx\n mov $" #tag ", %r8d\n" \
     "call " #router "\n"                     \
-    "mov (%rsp), %rdi\n mov 8(%rsp), %rsi\n" \
+    "mov (%rsp), %rdi\n mov 8(%rsp), %rsi\n mov 16(%rsp), %rdx\n" \
     "add $24, %rsp\n .cfi_adjust_cfa_offset -24\n" \
     "jmp *%rax\n")
 
@@ -32,19 +32,25 @@
 #define GPUGUARD_EXPORT_JUMP(name, target) \
   GPUGUARD_ASM_FUNCTION(name, "hint 34\n adrp x16, " #target "\n ldr x16, [x16, :lo12:" #target "]\n br x16\n")
 
-#define GPUGUARD_EXPORT_ROUTED(name, router) \
+#define GPUGUARD_ROUTED(name, router, tag)   \
   GPUGUARD_ASM_FUNCTION(name,                \
     "hint 34\n"                              \
-    "stp x29, x30, [sp, -32]!\n .cfi_def_cfa_offset 32\n .cfi_offset 29, -32\n .cfi_offset 30, -24\n" \
-    "stp x0, x1, [sp, 16]\n"                 \
-    "mov x2, x30\n"                          \
+    "stp x29, x30, [sp, -48]!\n .cfi_def_cfa_offset 48\n .cfi_offset 29, -48\n .cfi_offset 30, -40\n" \
+    "stp x0, x1, [sp, 16]\n str x2, [sp, 32]\n" \
+    "mov x3, x30\n mov w4, " #tag "\n"       \
     "bl " #router "\n"                       \
     "mov x16, x0\n"                          \
-    "ldp x0, x1, [sp, 16]\n"                 \
-    "ldp x29, x30, [sp], 32\n .cfi_def_cfa_offset 0\n .cfi_restore 29\n .cfi_restore 30\n" \
+    "ldp x0, x1, [sp, 16]\n ldr x2, [sp, 32]\n" \
+    "ldp x29, x30, [sp], 48\n .cfi_def_cfa_offset 0\n .cfi_restore 29\n .cfi_restore 30\n" \
     "br x16\n")
 
 #else
 #error "gpuguard supports x86-64 and aarch64"
 #endif
 // clang-format on
+
+// The export of one of the loader's functions, and the entry that stands in for glibc's own. The tags are
+// kNext and kGlibc.
+#define GPUGUARD_ROUTED_PAIR(name)                 \
+  GPUGUARD_ROUTED(name, gpuguard_route_##name, 0); \
+  GPUGUARD_ROUTED(gpuguard_glibc_##name, gpuguard_route_##name, 1)

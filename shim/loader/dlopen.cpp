@@ -1,10 +1,12 @@
-// Watches dlopen, dlclose and dlerror, to see the failures in which no CUDA call is ever made.
+// Watches dlopen, dlmopen, dlclose and dlerror: for libraries that will not see our exports, and for the
+// failures in which no CUDA call is ever made.
 // dlopen is entered by a jump, because the caller's RUNPATH and $ORIGIN decide what it finds.
 #include <exception>
 
 #include "shim/explain/loads.h"
 #include "shim/loader/assembly.h"
-#include "shim/loader/libraries.h"
+#include "shim/loader/entries.h"
+#include "shim/loader/redirect.h"
 #include "shim/saved_errno.h"
 
 namespace gpuguard {
@@ -18,29 +20,58 @@ void quietly(auto note) {
   }
 }
 
+void before_load(const char* name, int flags, const void* caller) {
+  if ((flags & RTLD_DEEPBIND) != 0) {
+    redirect_glibc();
+    expect(Bypass::linking);
+  }
+  quietly([&] { note_load_request(name, caller); });
+  expect_load();
+}
+
+int close_library(Onward onward, void* handle) {
+  quietly(judge_load_requests);
+  return real_loader(onward).close(handle);
+}
+
+char* loader_error(Onward onward, const void* caller) {
+  char* error = real_loader(onward).error();
+  if (error != nullptr) quietly([&] { error = note_loader_error(error, caller); });
+  return error;
+}
+
 }  // namespace
 
 extern "C" {
 
-[[gnu::used]] auto gpuguard_route_dlopen(const char* name, int /*flags*/, const void* caller) {
-  quietly([&] { note_load_request(name, caller); });
-  return next_loader().open;
+[[gnu::used]] auto gpuguard_route_dlopen(const char* name, int flags, void* /*unused*/, const void* caller,
+                                         Onward onward) {
+  before_load(name, flags, caller);
+  return real_loader(onward).open;
 }
 
-[[gnu::visibility("default")]] int dlclose(void* handle) noexcept {
-  quietly(judge_load_requests);
-  return next_loader().close(handle);
+[[gnu::used]] auto gpuguard_route_dlmopen(Lmid_t namespace_id, const char* name, int flags,
+                                          const void* caller, Onward onward) {
+  if (namespace_id == LM_ID_BASE) {
+    before_load(name, flags, caller);
+  } else {
+    has_made_namespace = true;
+  }
+  return real_loader(onward).open_in;
 }
+
+[[gnu::visibility("default")]] int dlclose(void* handle) noexcept { return close_library(kNext, handle); }
+
+int gpuguard_glibc_dlclose(void* handle) noexcept { return close_library(kGlibc, handle); }
 
 [[gnu::visibility("default")]] char* dlerror() noexcept {
-  char* error = next_loader().error();
-  if (error == nullptr) return error;
-  const void* caller = __builtin_return_address(0);
-  quietly([&] { error = note_loader_error(error, caller); });
-  return error;
+  return loader_error(kNext, __builtin_return_address(0));
 }
+
+char* gpuguard_glibc_dlerror() noexcept { return loader_error(kGlibc, __builtin_return_address(0)); }
 
 }  // extern "C"
 }  // namespace gpuguard
 
-GPUGUARD_EXPORT_ROUTED(dlopen, gpuguard_route_dlopen);
+GPUGUARD_ROUTED_PAIR(dlopen);
+GPUGUARD_ROUTED_PAIR(dlmopen);

@@ -69,6 +69,8 @@ class OwnCalls {
   const Hook* outer_;
 };
 
+std::span<const Hook> all_hooks();
+
 const Hook* hook_for_symbol(std::string_view symbol);
 
 // In rising order of version.
@@ -76,5 +78,8 @@ std::span<const Hook* const> hooks_for_base(std::string_view base);
 
 // A function of the same type as `real` that runs the hook around it.
 void* wrap(const Hook& hook, void* real);
+
+// The real function, if `function` is a wrapper for `symbol`. Otherwise `function` itself.
+void* unwrap(const char* symbol, void* function);
 
 }  // namespace gpuguard

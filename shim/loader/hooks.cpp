@@ -19,7 +19,9 @@
 #include "shim/loader/assembly.h"
 #include "shim/loader/dispatch.h"
 #include "shim/loader/hook_table.h"
+#include "shim/loader/image.h"
 #include "shim/loader/libraries.h"
+#include "shim/loader/namespaces.h"
 #include "shim/saved_errno.h"
 
 namespace gpuguard {
@@ -53,6 +55,7 @@ struct Targets {
   std::atomic<void*> linked;
   std::array<LinkedCaller, 12> callers;
   std::array<std::atomic<void*>, kSlots> wrapped;
+  std::array<std::atomic<std::uint8_t>, kSlots> namespaces;
 };
 constinit std::array<Targets, kRowCount> targets{};
 
@@ -89,22 +92,38 @@ constexpr int missing_library_code(Api api) {
                           : int{CUDA_ERROR_SHARED_OBJECT_SYMBOL_NOT_FOUND};
 }
 
+[[gnu::noinline]] bool is_counted(std::size_t row, const void* real) {
+  const Targets& known = targets[row];
+  const auto slot = static_cast<std::size_t>(std::ranges::find(known.wrapped, real) - known.wrapped.begin());
+  return is_counted(kHooks[row], slot < kSlots ? Lmid_t{known.namespaces[slot]} : LM_ID_BASE);
+}
+
 template <class Row, class Signature = typename Row::Signature>
 struct EntryPoints;
 
 template <class Row, class Result, class... Args>
 struct EntryPoints<Row, Result(Args...)> {
+  [[gnu::noinline, gnu::cold]] static Result enter_if_counted(Args... args, void* real) {
+    return is_counted(Row::kIndex, real) ? dispatch<Row, Result, Args...>(args..., real)
+                                         : reinterpret_cast<Result (*)(Args...)>(real)(args...);
+  }
+
+  [[gnu::noinline]] static Result enter(Args... args, void* real) {
+    return has_other_namespaces.load(std::memory_order_relaxed)
+               ? enter_if_counted(args..., real)
+               : dispatch<Row, Result, Args...>(args..., real);
+  }
+
   static Result exported(Args... args) {
     void* real = targets[Row::kIndex].linked.load(std::memory_order_acquire);
     if (real == nullptr) real = find_linked(Row::kIndex, __builtin_return_address(0));
     if (real == nullptr) return static_cast<Result>(missing_library_code(Row::kHook.api));
-    return dispatch<Row, Result, Args...>(args..., real);
+    return enter(args..., real);
   }
 
   template <std::size_t Slot>
   static Result wrapper(Args... args) {
-    return dispatch<Row, Result, Args...>(args...,
-                                          targets[Row::kIndex].wrapped[Slot].load(std::memory_order_acquire));
+    return enter(args..., targets[Row::kIndex].wrapped[Slot].load(std::memory_order_acquire));
   }
 
   // Code and not a table, which every process would have to relocate at start.
@@ -173,7 +192,22 @@ struct Index {
 constexpr Index kBySymbol(&Hook::symbol);
 constexpr Index kByBase(&Hook::base);
 
+// The same address may be in another namespace by now, if its library was closed.
+void* bound_wrapper(std::size_t row, std::size_t slot, const void* real) {
+  if (has_other_namespaces)
+    targets[row].namespaces[slot] = static_cast<std::uint8_t>(namespace_holding(real));
+  return wrapper_for(row, slot);
+}
+
+// It opens nothing: inside dlopen, that would run constructors out of order.
+bool is_still_loaded(const Hook& hook, const void* real) {
+  const link_map* map = map_holding(real);
+  return map != nullptr && unwrap(hook.symbol, Image(map).definition(hook.symbol)) == real;
+}
+
 }  // namespace
+
+std::span<const Hook> all_hooks() { return kHooks; }
 
 const Hook* hook_for_symbol(std::string_view symbol) {
   const auto found = kBySymbol.find(symbol);
@@ -189,20 +223,28 @@ void* wrap(const Hook& hook, void* real) {
   for (std::size_t slot = 0; slot < kSlots; ++slot) {
     void* bound = slots[slot].load(std::memory_order_acquire);
     if (bound == nullptr && slots[slot].compare_exchange_strong(bound, real)) bound = real;
-    if (bound == real) return wrapper_for(row, slot);
+    if (bound == real) return bound_wrapper(row, slot, real);
   }
   // A library that is closed and loaded again can move, and its old slot is then free.
   for (std::size_t slot = 0; slot < kSlots; ++slot) {
     void* bound = slots[slot].load();
-    if (Library::holding(bound).find(hook.symbol) != bound &&
-        slots[slot].compare_exchange_strong(bound, real)) {
-      return wrapper_for(row, slot);
-    }
+    if (!is_still_loaded(hook, bound) && slots[slot].compare_exchange_strong(bound, real))
+      return bound_wrapper(row, slot, real);
   }
   session().log.say_once(LogLevel::warn, "hole", hook.symbol,
                          fmt::format("more than {} libraries define {}, and the one in {} is not watched",
                                      kSlots, hook.symbol, path_holding(real)));
   return real;
+}
+
+void* unwrap(const char* symbol, void* function) {
+  const Hook* hook = is_ours(function) ? hook_for_symbol(symbol) : nullptr;
+  if (hook == nullptr) return function;
+  const auto row = static_cast<std::size_t>(hook - kHooks.data());
+  for (std::size_t slot = 0; slot < kSlots; ++slot) {
+    if (wrapper_for(row, slot) == function) return targets[row].wrapped[slot];
+  }
+  return function;
 }
 
 }  // namespace gpuguard

@@ -3,13 +3,13 @@
 #include <dlfcn.h>
 #include <link.h>
 
-#include <array>
 #include <atomic>
 #include <span>
 #include <string_view>
 
 #include "policy/files.h"
-#include "policy/glibc.h"
+#include "shim/loader/hook.h"
+#include "shim/loader/namespaces.h"
 
 // Placed by the linker around this library's code.
 extern "C" [[gnu::visibility("hidden")]] const char __ehdr_start, __etext;  // NOLINT(*reserved-identifier)
@@ -17,15 +17,21 @@ extern "C" [[gnu::visibility("hidden")]] const char __ehdr_start, __etext;  // N
 namespace gpuguard {
 namespace {
 
-const link_map* map_holding(const void* address) {
-  Dl_info info;
-  link_map* map = nullptr;
-  return dladdr1(address, &info, reinterpret_cast<void**>(&map), RTLD_DL_LINKMAP) != 0 ? map : nullptr;
+void* without_stale_error(void* result) {
+  if (result == nullptr) glibc_loader().error();
+  return result;
 }
 
-void* without_stale_error(void* result) {
-  if (result == nullptr) next_loader().error();
-  return result;
+// By glibc's dlsym: another preload's may ignore the handle, or take RTLD_NEXT to mean after itself.
+void* definition_in(void* handle, const char* name) {
+  return unwrap(name, without_stale_error(glibc_loader().find(handle, name)));
+}
+
+void* open_quietly(const std::string& name, int flags, Lmid_t namespace_id) {
+  if (name.empty()) return nullptr;
+  return without_stale_error(namespace_id == LM_ID_BASE
+                                 ? next_loader().open(name.c_str(), flags)
+                                 : glibc_loader().open_in(namespace_id, name.c_str(), flags));
 }
 
 // "libcublas.so.12" from ".../libcublas.so.12.9.1", split after the "so".
@@ -39,31 +45,16 @@ std::pair<std::string, std::string> name_and_major(const void* address) {
 }  // namespace
 
 Dlsym next_dlsym() {
-  static constinit std::atomic<Dlsym> next = nullptr;
-  Dlsym found = next.load(std::memory_order_relaxed);
-  if (found == nullptr) [[unlikely]] {
-    // Another interposer may come after us.
-    found = reinterpret_cast<Dlsym>(glibc_dlsym()(RTLD_NEXT, "dlsym"));
-    next.store(found, std::memory_order_relaxed);
-  }
-  return found;
+  return [](void* handle, const char* name) {
+    void* found = unwrap(name, next_loader().find(handle, name));
+    // A preload that hands out its own function by name gets our export of that name.
+    return is_ours(found) ? next_definition(name) : found;
+  };
 }
 
-NextLoader next_loader() {
-  static constinit std::array<std::atomic<void*>, 3> next{};
-  if (next[2].load(std::memory_order_acquire) == nullptr) [[unlikely]] {
-    next[0] = next_dlsym()(RTLD_NEXT, "dlopen");
-    next[1] = next_dlsym()(RTLD_NEXT, "dlclose");
-    next[2] = next_dlsym()(RTLD_NEXT, "dlerror");
-  }
-  return {reinterpret_cast<decltype(NextLoader::open)>(next[0].load()),
-          reinterpret_cast<decltype(NextLoader::close)>(next[1].load()),
-          reinterpret_cast<decltype(NextLoader::error)>(next[2].load())};
-}
+void* global_definition(const char* name) { return definition_in(RTLD_DEFAULT, name); }
 
-void* global_definition(const char* name) { return without_stale_error(next_dlsym()(RTLD_DEFAULT, name)); }
-
-void* next_definition(const char* name) { return without_stale_error(next_dlsym()(RTLD_NEXT, name)); }
+void* next_definition(const char* name) { return definition_in(RTLD_NEXT, name); }
 
 void* definition_for(const void* caller, const char* name) {
   void* global = next_definition(name);
@@ -80,6 +71,12 @@ void* any_definition(const char* name) {
     if (void* found = Library::already_loaded(path).find(name)) return found;
   }
   return nullptr;
+}
+
+const link_map* map_holding(const void* address) {
+  Dl_info info;
+  link_map* map = nullptr;
+  return dladdr1(address, &info, reinterpret_cast<void**>(&map), RTLD_DL_LINKMAP) != 0 ? map : nullptr;
 }
 
 bool is_ours(const void* address) { return address >= &__ehdr_start && address < &__etext; }
@@ -127,27 +124,36 @@ std::string path_holding(const void* address) {
   return dladdr(address, &info) != 0 && info.dli_fname != nullptr ? info.dli_fname : "";
 }
 
-Library::Library(const std::string& name, int flags)
-    : handle_(name.empty()
-                  ? nullptr
-                  : without_stale_error(next_loader().open(name.c_str(), RTLD_LAZY | RTLD_LOCAL | flags))) {}
+Library::Library(const std::string& name, int flags, Lmid_t namespace_id)
+    : handle_(open_quietly(name, RTLD_LAZY | RTLD_LOCAL | flags, namespace_id)),
+      namespace_id_(namespace_id) {}
 
 Library::~Library() {
   if (handle_ != nullptr) next_loader().close(handle_);
 }
 
-Library Library::load(const std::string& name) { return {name, 0}; }
+Library Library::load(const std::string& name, Lmid_t namespace_id) { return {name, 0, namespace_id}; }
 
-Library Library::already_loaded(const std::string& name) { return {name, RTLD_NOLOAD}; }
+Library Library::already_loaded(const std::string& name, Lmid_t namespace_id) {
+  return {name, RTLD_NOLOAD, namespace_id};
+}
 
 Library Library::holding(const void* address) {
   const link_map* map = map_holding(address);
-  return already_loaded(map != nullptr ? map->l_name : "");
+  return already_loaded(map != nullptr ? map->l_name : "",
+                        has_other_namespaces ? namespace_holding(address) : LM_ID_BASE);
 }
 
 void* Library::find(const char* name) const {
-  void* found = handle_ != nullptr ? without_stale_error(next_dlsym()(handle_, name)) : nullptr;
+  void* found = handle_ != nullptr ? definition_in(handle_, name) : nullptr;
   return is_ours(found) ? nullptr : found;
+}
+
+void* Library::find_through_preloads(const char* name) const {
+  void* own = find(name);
+  if (own == nullptr || namespace_id_ != LM_ID_BASE || next_loader().find == glibc_loader().find) return own;
+  void* theirs = without_stale_error(next_dlsym()(handle_, name));
+  return theirs != nullptr ? theirs : own;
 }
 
 }  // namespace gpuguard

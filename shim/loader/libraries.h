@@ -4,21 +4,12 @@
 #include <string>
 #include <vector>
 
+#include "shim/loader/real_loader.h"
+
 namespace gpuguard {
 
-using Dlsym = void* (*)(void* handle, const char* name);
-
-// The dlsym that the program would call without us. Allocates nothing of ours, so sanitizers can start.
+// The dlsym that the program would call without us. It never gives a wrapper.
 Dlsym next_dlsym();
-
-struct NextLoader {
-  void* (*open)(const char* name, int flags);
-  int (*close)(void* handle);
-  char* (*error)();
-};
-
-// Likewise. Finding them clears dlerror, so the constructor does it first.
-NextLoader next_loader();
 
 // The first definition in the global scope, the program's own included.
 void* global_definition(const char* name);
@@ -31,6 +22,9 @@ void* definition_for(const void* caller, const char* name);
 
 // The first definition in any loaded library, RTLD_LOCAL ones too.
 void* any_definition(const char* name);
+
+// Null outside any library.
+const link_map* map_holding(const void* address);
 
 bool is_ours(const void* address);
 bool is_our_handle(const void* handle);
@@ -47,8 +41,8 @@ std::string path_holding(const void* address);
 // A reference to a library. Failures leave nothing behind for dlerror.
 class Library {
  public:
-  static Library load(const std::string& name);
-  static Library already_loaded(const std::string& name);
+  static Library load(const std::string& name, Lmid_t namespace_id = LM_ID_BASE);
+  static Library already_loaded(const std::string& name, Lmid_t namespace_id = LM_ID_BASE);
   static Library holding(const void* address);
 
   Library(const Library&) = delete;
@@ -60,18 +54,22 @@ class Library {
   // Null if the library is missing, or lacks the name.
   [[nodiscard]] void* find(const char* name) const;
 
+  // For our own calls. A preload behind us sees them as it sees the program's, so its books stay right.
   template <class Function>
   [[nodiscard]] Function* function(const char* name) const {
-    return reinterpret_cast<Function*>(find(name));
+    return reinterpret_cast<Function*>(find_through_preloads(name));
   }
 
   // Keeps the library loaded for good, for pointers into it that are kept.
   void pin() { handle_ = nullptr; }
 
  private:
-  Library(const std::string& name, int flags);
+  Library(const std::string& name, int flags, Lmid_t namespace_id);
+
+  [[nodiscard]] void* find_through_preloads(const char* name) const;
 
   void* handle_;
+  Lmid_t namespace_id_;
 };
 
 // One of a library's functions, which returns `Missing` if this version of the library lacks it.

@@ -202,7 +202,8 @@ def test_it_exports_the_table_and_the_loaders_hooks_alone():
     rows = re.findall(r"^  (\w*)HOOK\(((?:cu|nvml)\w+), *(\w*),", table, re.M)
     expected = {base + suffix for _, base, suffix in rows}
     expected |= {f"{base}{suffix}_ptsz" for kind, base, suffix in rows if "STREAM" in kind}
-    assert exported_names() == expected | {"dlsym", "dlopen", "dlclose", "dlerror", "__asan_default_options"}
+    expected |= {"dlsym", "dlvsym", "dlopen", "dlmopen", "dlclose", "dlerror"}
+    assert exported_names() == expected | {"__asan_default_options", "__gmon_start__", "gpuguard_loader_lock"}
 
 
 def test_it_needs_only_glibc():

@@ -72,12 +72,10 @@ def function_at(location):
 
 
 def unguarded(name):
-    """A driver function, found by glibc's own dlsym."""
+    """A driver function itself, in a program that has gpuguard preloaded."""
     dlvsym = CDLL(None).dlvsym
     dlvsym.restype = c_void_p
-    oldest = b"GLIBC_2.2.5" if os.uname().machine == "x86_64" else b"GLIBC_2.17"
-    libdl = c_void_p(CDLL("libdl.so.2")._handle)
-    dlsym = CFUNCTYPE(c_void_p, c_void_p, c_char_p)(dlvsym(libdl, b"dlsym", oldest))
+    dlsym = CFUNCTYPE(c_void_p, c_void_p, c_char_p)(dlvsym(None, b"dlsym", b"GPUGUARD_UNGUARDED"))
     return function_at(dlsym(cuda()._handle, name.encode()))
 
 
