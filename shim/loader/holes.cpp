@@ -34,7 +34,7 @@ std::string_view message_for(Hole hole) {
 void report_hole(Hole hole) noexcept {
   try {
     const std::string_view message = message_for(hole);
-    if (session().settings.has_limit()) session().log.say_once(LogLevel::warn, "hole", message, message);
+    if (session().chain.has_limit()) session().log.say_once(LogLevel::warn, "hole", message, message);
   } catch (const std::exception&) {  // Out of host memory: only the warning is lost.
   }
 }
