@@ -3,6 +3,7 @@
 #include <cerrno>
 
 #include "policy/accounts/ancestry.h"
+#include "policy/accounts/recall.h"
 #include "shim/environment.h"
 
 namespace gpuguard {

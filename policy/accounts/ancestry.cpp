@@ -1,8 +1,10 @@
 #include "policy/accounts/ancestry.h"
 
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include "policy/accounts/container.h"
+#include "policy/accounts/recall.h"
 #include "policy/clock.h"
 #include "policy/files.h"
 #include "policy/text.h"
@@ -84,8 +86,9 @@ std::optional<Lineage> lineage_of(int pid, Environment environment, int ancestor
 std::optional<Lineage> parents_lineage(const Launch& launch, int ancestors_left) {
   const StringList variables(launch.parent, "environ");
   const Environment parents = variables.environment();
-  if (!is_in_a_job(parents) || !is_preloaded(parents)) return std::nullopt;
-  auto lineage = lineage_of(launch.parent, parents, ancestors_left);
+  if (!is_preloaded(parents)) return std::nullopt;
+  auto lineage = marker_in(parents).empty() ? remembered_lineage(launch.parent) : std::nullopt;
+  if (!lineage && is_in_a_job(parents)) lineage = lineage_of(launch.parent, parents, ancestors_left);
   if (!lineage) return std::nullopt;
   const JobSettings own = JobSettings::of(launch.environment);
   const bool has_dropped_some = own != lineage->tree.settings || !has_limit(launch.environment);
@@ -124,7 +127,9 @@ Lineage lineage_of(const Launch& launch, int ancestors_left) {
     const auto parent = lineage_of_parent_started_alike(launch, ancestors_left);
     return parent ? descend(parent, launch) : lineage;
   }
-  Lineage lineage = descend(parents_lineage(launch, ancestors_left), launch);
+  const auto parent = parents_lineage(launch, ancestors_left);
+  Lineage lineage = descend(parent, launch);
+  if (parent && launch.pid == getpid()) remember_own_lineage(lineage);
   if (launch.pid != 1 && lineage.enclosing.empty() && !has_limit(launch.environment))
     lineage.enclosing = containers_jobs(ancestors_left);
   return lineage;
@@ -133,7 +138,9 @@ Lineage lineage_of(const Launch& launch, int ancestors_left) {
 }  // namespace
 
 Launch own_launch(std::span<char* const> arguments, Environment environment) {
-  return {arguments,      environment,         getpid(), getppid(), getpgrp(),
+  // Another preload may wrap getppid, and not be ready yet.
+  const auto parent = static_cast<int>(syscall(SYS_getppid));
+  return {arguments,      environment,         getpid(), parent, getpgrp(),
           boot_time_ns(), is_input_a_terminal, public_id};
 }
 

@@ -16,11 +16,7 @@ std::optional<std::string_view> visible_devices_in(std::string_view numbering) {
   return numbering.starts_with('=') ? std::optional(numbering.substr(1)) : std::nullopt;
 }
 
-Settings settings_of(const Job& job, const Settings& own) {
-  Settings settings;
-  settings.job = own.site_job;
-  settings.scope = own.site_scope;
-  settings.state_folder = own.site_state_folder;
+Settings settings_of(const Job& job, Settings settings) {
   apply_setting("GPUGUARD_LIMIT", job.settings.limit, settings);
   apply_setting("GPUGUARD_JOB", job.settings.name, settings);
   apply_setting("GPUGUARD_SCOPE", job.settings.scope, settings);
@@ -30,42 +26,6 @@ Settings settings_of(const Job& job, const Settings& own) {
     settings.scope = Scope::container;
   }
   return settings;
-}
-
-// Without a name, a process that is given another limit is another job.
-Account account_of(Job job, const Settings& settings, const Launch& own) {
-  const std::string limit = settings.limit.canonical();
-  Account account{fmt::format("tree {} {}", job.id, limit), job.label};
-  if (settings.scope == Scope::job && !settings.job.empty())
-    account = {"named " + settings.job, settings.job};
-  if (settings.scope == Scope::user) account = {"user " + limit, "user"};
-  // A pod's containers share their ledgers, but not their mounts.
-  if (settings.scope == Scope::container)
-    account = {fmt::format("container {} {}", namespace_of("mnt"), limit), "container"};
-  if (settings.scope == Scope::process)
-    account = {fmt::format("process {}.{} {}", own.pid, own.since_ns, limit), label_of(own, own.pid)};
-  if (settings.scope == Scope::process || settings.scope == Scope::container) {
-    job.root = own.pid;
-    job.since_ns = own.since_ns;
-  }
-  account.state_folder = key_of_state_folder(settings.state_folder);
-  account.key = ledger::key_of(account.id, account.state_folder);
-  account.limits = {{settings.limit, job.numbering}};
-  account.since_ns = job.since_ns;
-  account.job = std::move(job);
-  return account;
-}
-
-// The account as the run's first process had it.
-std::optional<Account> as_begun(Account account, const ledger::Run& first) {
-  const auto lineage = Lineage::parse(first.marker.text());
-  if (!lineage) return std::nullopt;
-  const Settings settings = settings_of(lineage->tree, {});
-  if (!settings.errors.empty()) return std::nullopt;
-  account.limits = {{settings.limit, lineage->tree.numbering}};
-  account.job.settings.limit = lineage->tree.settings.limit;
-  account.job.numbering = lineage->tree.numbering;
-  return account;
 }
 
 ledger::Run record_of(const Account& account, const ledger::ProcessId& root, Lineage lineage) {
@@ -90,21 +50,28 @@ ledger::Key key_of_state_folder(std::string_view folder) {
 }
 
 Chain::Chain(const Lineage& lineage, const Launch& own, Settings& settings)
-    : own_numbering_(numbering_in(own.environment)) {
+    : self_{.id = "",
+            .label = label_of(own, own.pid),
+            .root = own.pid,
+            .since_ns = own.since_ns,
+            .numbering = numbering_in(own.environment)} {
+  sites_defaults_.job = settings.site_job;
+  sites_defaults_.scope = settings.site_scope;
+  sites_defaults_.state_folder = settings.site_state_folder;
+  std::vector<std::string> errors;
   for (const Job& job : lineage.enclosing) {
-    const Settings its = settings_of(job, settings);
-    for (const std::string& error : its.errors) {
+    Account account = account_of(job, errors);
+    account.encloses = true;
+    add(std::move(account));
+    for (const std::string& error : errors) {
       if (std::ranges::count(settings.errors, error) == 0)
         settings.errors.push_back(fmt::format("in the job around this one, {}", error));
     }
-    Account account = account_of(job, its, own);
-    account.encloses = true;
-    add(std::move(account));
   }
   const Job tree = schedulers_job(own.environment).value_or(lineage.tree);
   const bool is_enclosing_job = std::ranges::count(lineage.enclosing, tree.settings, &Job::settings) > 0;
   if (accounts_.empty() || (tree.settings.ask_for_a_job() && !is_enclosing_job))
-    add(account_of(tree, settings_of(tree, settings), own));
+    add(account_of(tree, errors));
   if (!settings.site_limit.is_set()) return;
   const ledger::Key folder = key_of_state_folder(settings.site_state_folder);
   accounts_.push_back({.id = "person",
@@ -113,6 +80,32 @@ Chain::Chain(const Lineage& lineage, const Launch& own, Settings& settings)
                        .key = ledger::key_of("person", folder),
                        .limits = {{settings.site_limit, std::string(kNvmlNumbering)}},
                        .is_persons = true});
+}
+
+// Without a name, a process that is given another limit is another job.
+Account Chain::account_of(Job job, std::vector<std::string>& errors) const {
+  const Settings settings = settings_of(job, sites_defaults_);
+  errors = settings.errors;
+  const std::string limit = settings.limit.canonical();
+  Account account{fmt::format("tree {} {}", job.id, limit), job.label};
+  if (settings.scope == Scope::job && !settings.job.empty())
+    account = {"named " + settings.job, settings.job};
+  if (settings.scope == Scope::user) account = {"user " + limit, "user"};
+  // A pod's containers share their ledgers, but not their mounts.
+  if (settings.scope == Scope::container)
+    account = {fmt::format("container {} {}", namespace_of("mnt"), limit), "container"};
+  if (settings.scope == Scope::process)
+    account = {fmt::format("process {}.{} {}", self_.root, self_.since_ns, limit), self_.label};
+  if (settings.scope == Scope::process || settings.scope == Scope::container) {
+    job.root = self_.root;
+    job.since_ns = self_.since_ns;
+  }
+  account.state_folder = key_of_state_folder(settings.state_folder);
+  account.key = ledger::key_of(account.id, account.state_folder);
+  account.limits = {{settings.limit, job.numbering}};
+  account.since_ns = job.since_ns;
+  account.job = std::move(job);
+  return account;
 }
 
 // A process that joins a named run with a limit of its own is a job within that run.
@@ -133,11 +126,27 @@ void Chain::add(Account account) {
   }
 }
 
+// Adds the account with the limit that its run's first process gave it, inside the jobs that it began in.
+void Chain::add_as_begun(Account account, const Lineage& first) {
+  std::vector<std::string> errors;
+  for (const Job& job : first.enclosing) {
+    Account outer = account_of(job, errors);
+    if (errors.empty() && outer.key != account.key &&
+        std::ranges::count(accounts_, outer.key, &Account::key) == 0)
+      add(std::move(outer));
+  }
+  account.limits = account_of(first.tree, errors).limits;
+  account.job.settings.limit = first.tree.settings.limit;
+  account.job.numbering = first.tree.numbering;
+  if (errors.empty()) add(std::move(account));
+}
+
 void Chain::join_live_runs(const ledger::Ledger& ledger) {
   ledger.tidy();
   for (Account& account : std::exchange(accounts_, {})) {
     const auto runs = ledger.runs_of(account.key);
-    if (auto begun = runs.empty() ? std::nullopt : as_begun(account, runs.front())) add(std::move(*begun));
+    if (const auto first = runs.empty() ? std::nullopt : Lineage::parse(runs.front().marker.text()))
+      add_as_begun(account, *first);
     add(std::move(account));
   }
   for (Account& account : accounts_) {
@@ -183,20 +192,20 @@ bool Chain::has_limit() const {
   });
 }
 
-bool Chain::is_enclosed() const { return accounts_.front().encloses; }
+bool Chain::is_enclosed() const { return std::ranges::any_of(accounts_, &Account::encloses); }
 
 bool Chain::needs_nvml_index() const {
   return std::ranges::any_of(accounts_, [&](const Account& account) {
     return std::ranges::any_of(account.limits, [&](const NumberedLimit& one) {
-      return one.numbering == kNvmlNumbering ? one.limit.names_cards() : one.numbering != own_numbering_;
+      return one.numbering == kNvmlNumbering ? one.limit.names_cards() : one.numbering != self_.numbering;
     });
   });
 }
 
 // Nothing if it cannot be told. A card that the other numbering hides goes by this process's own.
 std::optional<int> Chain::ordinal_in(const std::string& numbering, const CardName& card) const {
-  if (numbering == own_numbering_ || numbering == kNvmlNumbering) return card.ordinal;
-  const int index = index_of_ordinal(visible_devices_in(own_numbering_), card.ordinal).value_or(card.index);
+  if (numbering == self_.numbering || numbering == kNvmlNumbering) return card.ordinal;
+  const int index = index_of_ordinal(visible_devices_in(self_.numbering), card.ordinal).value_or(card.index);
   const int ordinal = predicted_ordinal(visible_devices_in(numbering), index, card.uuid);
   if (ordinal >= 0) return ordinal;
   return index >= 0 ? std::optional(card.ordinal) : std::nullopt;
@@ -214,20 +223,6 @@ Bytes Chain::limit_of(const Account& account, const CardName& card, Bytes total)
 
 CardName Chain::name_in(const Account& account, const CardName& card) const {
   return {ordinal_in(account.limits.front().numbering, card).value_or(card.ordinal), card.uuid, card.index};
-}
-
-void recall_own_run(Lineage& lineage) {
-  const int root = lineage.tree.root;
-  if (std::ranges::count(lineage.enclosing, root, &Job::root) > 0) return;
-  for (const ledger::Ledger& ledger : ledger::Ledger::existing()) {
-    const auto is_own = [&](const ledger::Run& run) { return run.encloses && run.root.pid == root; };
-    ledger->runs.for_each(is_own, [&](ledger::RowId, const ledger::Run& run) {
-      const auto recorded = ledger.is_running(run.root) ? Lineage::parse(run.marker.text()) : std::nullopt;
-      if (!recorded || recorded->tree.root != root) return;
-      for (const Job& job : recorded->enclosing) lineage.enclose_in(job);
-      lineage.enclose_in(recorded->tree);
-    });
-  }
 }
 
 }  // namespace gpuguard

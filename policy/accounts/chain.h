@@ -38,7 +38,7 @@ class Chain {
   // `own` is this process. A job whose settings are bad adds to `settings.errors`.
   Chain(const Lineage& lineage, const Launch& own, Settings& settings);
 
-  // Takes on the limit and the age of each run that is under way.
+  // Takes on the limit, the age and the enclosing jobs of each run that is under way.
   void join_live_runs(const ledger::Ledger& ledger);
   // Writes the records that keep these runs alive while their roots are, where they are missing.
   void record_runs(const ledger::Ledger& ledger) const;
@@ -61,14 +61,14 @@ class Chain {
   [[nodiscard]] CardName name_in(const Account& account, const CardName& card) const;
 
  private:
+  [[nodiscard]] Account account_of(Job job, std::vector<std::string>& errors) const;
   void add(Account account);
+  void add_as_begun(Account account, const Lineage& first);
   [[nodiscard]] std::optional<int> ordinal_in(const std::string& numbering, const CardName& card) const;
 
   std::vector<Account> accounts_;
-  std::string own_numbering_;
+  Job self_;  // this process as a job by itself
+  Settings sites_defaults_;
 };
-
-// Adds the job whose root this tree's root is. That process may have called exec with a clean environment.
-void recall_own_run(Lineage& lineage);
 
 }  // namespace gpuguard

@@ -124,10 +124,13 @@ void Ledger::tidy() const {
   const auto spent =
       in_order_written(layout.resizes, [&](const Resize& one) { return !live.contains(one.account); });
   for (std::size_t i = 0; i + kMostResizesKept < spent.size(); ++i) erase(layout.resizes, spent[i].row);
+  layout.descents.for_each([&](RowId row, const Descent& descent) {
+    if (!is_running(descent.process)) erase(layout.descents, row);
+  });
   const auto erase_unfinished = [&](auto&... tables) {
     (tables.erase_unfinished(self_.pid_namespace, [](int pid) { return !is_pid_in_use(pid); }), ...);
   };
-  erase_unfinished(layout.holdings, layout.tallies, layout.runs, layout.resizes);
+  erase_unfinished(layout.holdings, layout.tallies, layout.runs, layout.resizes, layout.descents);
 }
 
 std::vector<Run> Ledger::runs_of(Key account) const {

@@ -56,6 +56,7 @@ enum class Admission : std::uint32_t { none, claimed, granted };  // under GPUGU
 
 // The latest context that a process made.
 struct ContextStart {
+  Key kind;  // Contexts of one kind have one size.
   std::uint64_t began_ns;
   std::uint64_t ended_ns;  // below began_ns while it is being made
   Bytes free_before;       // on the card, or 0 if that is unknown
@@ -116,6 +117,12 @@ struct Resize {
   Text<1000> limit;
 };
 
+// The lineage of a process that had to work it out, since its environment does not show that to its children.
+struct Descent {
+  ProcessId process;
+  Text<2020> marker;
+};
+
 // The size of a context on some card, in one word.
 struct alignas(8) ContextSize {
   std::uint32_t tag;
@@ -131,6 +138,7 @@ struct alignas(4096) Layout {
   Table<Tally, 16384> tallies;
   Table<Run, 4096> runs;
   Table<Resize, 2048> resizes;
+  Table<Descent, 1024> descents;
 };
 
 }  // namespace gpuguard::ledger

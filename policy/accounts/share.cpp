@@ -275,23 +275,24 @@ void Share::set_admission(Admission admission) {
 void Share::set_context_start(const ContextStart& start) {
   join_once();
   if (holding_ == nullptr) return;
+  atomically(holding_->context.kind) = start.kind;
   atomically(holding_->context.free_before) = start.free_before;
   atomically(holding_->context.reserved) = start.reserved;
   atomically(holding_->context.began_ns) = start.began_ns;
   atomically(holding_->context.ended_ns) = start.ended_ns;
 }
 
-std::vector<ContextStart> Share::context_starts_since(std::uint64_t since_ns) {
+std::vector<ContextStart> Share::contexts_started_with(const ContextStart& own) {
   std::vector<ContextStart> starts;
   if (ledger_ == nullptr) return starts;
   const Uncancellable uncancellable;
   const auto overlaps = [&](const Holding& holding) {
     const ContextStart& start = holding.context;
-    return holding.card == card_key_ && &holding != holding_ &&
-           (start.ended_ns < start.began_ns || start.ended_ns > since_ns);
+    return start.kind == own.kind && &holding != holding_ &&
+           (start.ended_ns < start.began_ns || start.ended_ns > own.began_ns);
   };
   (*ledger_)->holdings.for_each(overlaps, [&](RowId, const Holding& holding) {
-    if (ledger_->life_of(holding) != Life::gone) starts.push_back(holding.context);
+    if (ledger_->life_of(holding) == Life::running) starts.push_back(holding.context);
   });
   return starts;
 }

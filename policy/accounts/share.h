@@ -67,8 +67,8 @@ class Share {
   // These two write this process's record, even if it holds nothing.
   void set_admission(Admission admission);
   void set_context_start(const ContextStart& start);
-  // Those of the user's other processes on this card, in whichever job.
-  [[nodiscard]] std::vector<ContextStart> context_starts_since(std::uint64_t since_ns);
+  // Those of the same kind that the user's other processes, in whichever job, were making meanwhile.
+  [[nodiscard]] std::vector<ContextStart> contexts_started_with(const ContextStart& own);
 
   // Whether the ledger has turned this process away for lack of rows.
   [[nodiscard]] bool is_left_out() const { return is_left_out_; }

@@ -48,7 +48,11 @@ ContextGauge::ContextGauge(Card& card, Bytes reserved) : card_(card) {
   if (!card.is_measured) return;
   const RelaxedCapture relaxed;
   const NvmlReader& nvml = books().nvml.get();
-  start_ = {.began_ns = boot_time_ns(), .ended_ns = 0, .free_before = 0, .reserved = reserved};
+  start_ = {.kind = size_key(card),
+            .began_ns = boot_time_ns(),
+            .ended_ns = 0,
+            .free_before = 0,
+            .reserved = reserved};
   processes_before_ = nvml.processes(card.facts.name.uuid).value_or(std::vector<ProcessUse>{});
   // The runtime makes the primary context current before it exists, and asking then leaves an error in the
   // driver's own log.
@@ -70,8 +74,7 @@ std::optional<Bytes> ContextGauge::free_now() const {
 // The contexts that this user's other processes were making at the same time.
 std::vector<ContextStart> ContextGauge::overlapping() const {
   const Locked locked(books().lock);
-  return start_.began_ns != 0 ? card_.share->context_starts_since(start_.began_ns)
-                              : std::vector<ContextStart>{};
+  return start_.began_ns != 0 ? card_.share->contexts_started_with(start_) : std::vector<ContextStart>{};
 }
 
 // What NVML shows beyond the books. It is a range while several of its entries may be this process.

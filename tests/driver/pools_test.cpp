@@ -162,8 +162,10 @@ TEST_F(Pools, TheStreamsOfAContextThatHasGoneAreNeverTouchedAgain) {
     CUdeviceptr block = 0;
     ASSERT_CU(cuMemAllocAsync(&block, kMiB, stream));
     ASSERT_CU(cuMemFreeAsync(block, stream));
+    ASSERT_NE(path_named("physical").take(2 * kMiB), nullptr);
     ASSERT_CU(is_primary ? cuDevicePrimaryCtxReset(0) : cuCtxDestroy(other));
-    EXPECT_EQ(path_named("physical").take(kLimit) != nullptr, is_primary);
+    // The simulator ends the program if this refusal waits for the stream.
+    EXPECT_EQ(path_named("physical").take(kLimit), nullptr);
   }
 }
 

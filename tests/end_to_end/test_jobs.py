@@ -217,6 +217,8 @@ def test_a_share_survives_closed_descriptors_and_a_childs_exit(machine, fork):
 @needs_namespaces
 def test_processes_with_one_pid_in_two_namespaces_are_told_apart(machine):
     apart = [*NAMESPACE, "--pid", "--fork", "--kill-child"]
+    # A real NVML never lists one pid twice, as the simulator's would here.
+    machine.base["GPUSIM_TRAITS"] = "no-process-list"
     first, second = machine.worker(apart, **JOB), machine.worker(apart, **JOB)
     assert (first("os.getpid()"), second("os.getpid()")) == (1, 1)
     assert (first(TAKE), second(TAKE)) == (0, 2)

@@ -194,9 +194,12 @@ class Lab:
             len(self.members) < 8
         )
         if not self.running() or self.random.random() < 0.08:
+            print("start")
             self.start()
         else:
-            self.random.choice(actions)(self.random.choice(self.running()))
+            action, member = self.random.choice(actions), self.random.choice(self.running())
+            print(action.__name__, member.pid, member.job)
+            action(member)
         self.check()
 
 

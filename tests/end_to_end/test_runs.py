@@ -151,6 +151,12 @@ def test_a_refusal_names_the_job_that_binds_and_ps_shows_both(machine):
     assert "1.293 GiB in use of a limit of 2 GiB (job outer, which this one runs in)" in log
 
 
+def test_a_process_that_joins_an_inner_job_by_name_is_in_the_outer_one_too(machine):
+    inner = machine.worker([*run("--job=outer", "--limit=2G"), *run("--job=inner", "--limit=8G")])
+    assert inner("start(), allocate(GIB)") == (0, 0)
+    assert machine.worker(run("--job=inner"))("start(), figures()") == (0, (424, 2048))
+
+
 def test_an_inner_run_with_no_limit_follows_the_outers_resize(machine):
     inner = machine.worker([*run("--job=outer", "--limit=2G"), *run()])
     assert inner("start(), figures()[1]") == (0, 2048)
@@ -209,6 +215,26 @@ def test_a_child_with_an_environment_made_for_it_stays_in_the_job(machine, launc
     assert parent("start(), allocate(GIB)") == (0, 0)
     clean = f"{{k: v for k, v in os.environ.items() if not k.startswith('{dropped}')}}"
     assert parent(f"__import__('subprocess').check_output({child}, env={clean})") == b"0 2\n"
+
+
+def test_and_so_does_its_own_child_once_the_root_has_gone(machine):
+    clean = "{k: v for k, v in os.environ.items() if not k.startswith('GPUGUARD_')}"
+    grandchild = script("print(start(), allocate(GIB))")
+    child = f"""
+        import subprocess, time
+        parent = os.getppid()
+        start(), allocate(GIB), open('ready', 'w')
+        while os.getppid() == parent:
+            time.sleep(0.01)
+        subprocess.run({grandchild}, env={clean})
+    """
+    root = f"""
+        import subprocess, time
+        subprocess.Popen({script(child)}, env={clean})
+        while not os.path.exists('ready'):
+            time.sleep(0.01)
+    """
+    assert machine.python(root, limit="2G").words == ["0", "2"]
 
 
 def test_so_does_a_root_that_clears_its_own(machine):

@@ -9,6 +9,7 @@
 
 #include "policy/accounts/ancestry.h"
 #include "policy/accounts/chain.h"
+#include "policy/accounts/recall.h"
 #include "policy/files.h"
 #include "policy/site.h"
 #include "policy/text.h"
