@@ -10,11 +10,21 @@
 #include "policy/files.h"
 #include "policy/text.h"
 
+extern "C" void* __libc_stack_end;  // NOLINT(*reserved-identifier)
+
 namespace gpuguard {
 namespace {
 
 // Positions in /proc/PID/stat, counted from the first field after the command's name.
-enum Field : std::size_t { kState = 0, kParent = 1, kGroup = 2, kFlags = 6, kThreads = 17, kStartTime = 19 };
+enum Field : std::size_t {
+  kState = 0,
+  kParent = 1,
+  kGroup = 2,
+  kFlags = 6,
+  kThreads = 17,
+  kStartTime = 19,
+  kStackStart = 25
+};
 constexpr unsigned kExitingFlag = 0x4;  // PF_EXITING
 
 // After unshare --pid, /proc goes on showing the old namespace until it is mounted again.
@@ -44,16 +54,19 @@ std::optional<ProcessStatus> status_of(int pid) {
   const auto name_end = line.rfind(") ");
   if (name_end == std::string::npos) return std::nullopt;
   const auto fields = split(std::string_view(line).substr(name_end + 2), ' ');
-  if (fields.size() <= kStartTime) return std::nullopt;
+  if (fields.size() <= kStackStart) return std::nullopt;
   const auto number = [&](Field field) { return leading_number(std::string(fields[field])); };
   // The main thread is a zombie from its own end on, and the last thread closes the files.
   const bool is_zombie = fields[kState] == "Z" || fields[kState] == "X";
   return ProcessStatus{.parent = static_cast<int>(number(kParent)),
                        .group = static_cast<int>(number(kGroup)),
                        .started_ns = number(kStartTime) * (1'000'000'000 / sysconf(_SC_CLK_TCK)),
+                       .stack_start = number(kStackStart),
                        .is_exiting = (number(kFlags) & kExitingFlag) != 0,
                        .has_ended = is_zombie && number(kThreads) <= 1};
 }
+
+std::uint64_t own_stack_start() { return reinterpret_cast<std::uintptr_t>(__libc_stack_end); }
 
 std::uint32_t namespace_of(const char* kind, const std::string& process) {
   struct stat status {};

@@ -19,13 +19,16 @@ std::string_view value_in(Environment environment, std::string_view name);
 struct ProcessStatus {
   int parent = 0;
   int group = 0;
-  std::uint64_t started_ns = 0;  // as boot_time_ns counts, rounded down to a clock tick
+  std::uint64_t started_ns = 0;   // as boot_time_ns counts, rounded down to a clock tick
+  std::uint64_t stack_start = 0;  // 0 for another user's process
   bool is_exiting = false;
   bool has_ended = false;  // It is a zombie, whose files are closed.
 };
 
 // From /proc. Nothing if the process has gone or is hidden, or if /proc shows another pid namespace.
 std::optional<ProcessStatus> status_of(int pid);
+
+std::uint64_t own_stack_start();
 
 // The number of a process's namespace of some kind, such as "mnt". 0 if /proc does not show it.
 std::uint32_t namespace_of(const char* kind, const std::string& process = "self");

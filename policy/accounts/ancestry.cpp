@@ -20,12 +20,6 @@ bool is_input_a_terminal(int pid) {
   return input.starts_with("/dev/pts/") || input.starts_with("/dev/tty");
 }
 
-std::string public_id(int pid) {
-  const auto status = status_of(pid);
-  return std::to_string(pid) + '.' + std::to_string(status ? status->started_ns : boot_time_ns()) + '.' +
-         std::to_string(namespace_of("pid"));
-}
-
 // A file of /proc that holds strings, such as the environment that a process was started with.
 class StringList {
  public:
@@ -78,7 +72,7 @@ std::optional<Lineage> lineage_of(int pid, Environment environment, int ancestor
   if (!status) return std::nullopt;
   const StringList arguments(pid, "cmdline");
   return lineage_of({arguments.words(), environment, pid, status->parent, status->group, status->started_ns,
-                     is_input_a_terminal, public_id},
+                     status->stack_start, is_input_a_terminal},
                     ancestors_left - 1);
 }
 
@@ -140,8 +134,8 @@ Lineage lineage_of(const Launch& launch, int ancestors_left) {
 Launch own_launch(std::span<char* const> arguments, Environment environment) {
   // Another preload may wrap getppid, and not be ready yet.
   const auto parent = static_cast<int>(syscall(SYS_getppid));
-  return {arguments,      environment,         getpid(), parent, getpgrp(),
-          boot_time_ns(), is_input_a_terminal, public_id};
+  return {arguments, environment,    getpid(),          parent,
+          getpgrp(), boot_time_ns(), own_stack_start(), is_input_a_terminal};
 }
 
 Lineage find_lineage(const Launch& own) {

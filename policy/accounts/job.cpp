@@ -100,14 +100,7 @@ void begin_tree(Lineage& lineage, bool is_typed, const Launch& launch, const Job
   Job& tree = lineage.tree;
   // A shell with job control gives each typed command, pipelines too, a process group of its own.
   tree.root = is_typed ? launch.process_group : launch.pid;
-  if (is_typed) {
-    tree.id += '.' + std::to_string(tree.root);
-  } else if (settings.ask_for_a_job()) {
-    tree.id = launch.public_id(launch.pid);
-  } else {
-    // With no job to find, no child needs to work it out, and the clock is quicker to ask.
-    tree.id = std::to_string(launch.pid) + '.' + std::to_string(launch.since_ns);
-  }
+  tree.id = is_typed ? tree.id + '.' + std::to_string(tree.root) : id_of(launch);
   tree.label = label_of(launch, tree.root);
   tree.since_ns = launch.since_ns;
   tree.settings = settings;
@@ -182,6 +175,10 @@ void Lineage::enclose_in_own_jobs(Environment environment) {
 bool starts_jobs(const Launch& launch) {
   return is_one_of(program_name(launch), {"tmux", "screen", "SCREEN", "zellij", "systemd"}) ||
          is_interactive_shell(launch);
+}
+
+std::string id_of(const Launch& launch) {
+  return std::to_string(launch.pid) + '.' + std::to_string(launch.stack_start);
 }
 
 std::string label_of(const Launch& launch, int pid) {

@@ -76,13 +76,17 @@ struct Launch {
   int parent;
   int process_group;
   std::uint64_t since_ns;
+  std::uint64_t stack_start;
   bool (*is_input_a_terminal)(int pid);
-  // An id that the process's children can work out too.
-  std::string (*public_id)(int pid);
 };
 
 // Whether it is an interactive shell, a terminal multiplexer or a service manager.
 bool starts_jobs(const Launch& launch);
+
+// The kernel places each stack at random, and shows where in /proc. So this tells a process from others that
+// have had its pid, and both it and its children can work it out. Its start time would cost it a read of
+// /proc.
+std::string id_of(const Launch& launch);
 
 // "python-4121"
 std::string label_of(const Launch& launch, int pid);

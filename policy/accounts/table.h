@@ -52,14 +52,14 @@ class Table {
       RowState seen = state(index);
       RowState own{Phase::being_written, seen.generation + 1U, static_cast<std::uint64_t>(pid),
                    pid_namespace & kNamespaceMask};
-      if (seen.phase != Phase::vacant || !atomically(rows_[index].state).compare_exchange_strong(seen, own))
+      if (seen.phase != Phase::vacant || !atomically(states_[index]).compare_exchange_strong(seen, own))
         continue;
       for (auto count = atomically(used_).load(); count <= index;) {
         if (atomically(used_).compare_exchange_weak(count, index + 1)) break;
       }
       rows_[index].record = record;
       own.phase = Phase::published;
-      atomically(rows_[index].state) = own;
+      atomically(states_[index]) = own;
       return RowId{index, own};
     }
     return std::nullopt;
@@ -67,7 +67,7 @@ class Table {
 
   // False if someone else was first.
   bool erase(RowId row) {
-    return atomically(rows_[row.index].state)
+    return atomically(states_[row.index])
         .compare_exchange_strong(row.state, RowState{Phase::vacant, row.state.generation, 0, 0});
   }
 
@@ -103,14 +103,15 @@ class Table {
 
  private:
   struct alignas(64) Row {
-    RowState state;
     Record record;
   };
 
-  RowState state(std::size_t index) { return atomically(rows_[index].state); }
+  RowState state(std::size_t index) { return atomically(states_[index]); }
   std::size_t used() { return std::min<std::uint64_t>(atomically(used_), Size); }
 
   std::uint64_t used_;
+  // Apart from the records, so that a search touches no page of a vacant row.
+  std::array<RowState, Size> states_;
   std::array<Row, Size> rows_;
 };
 

@@ -171,7 +171,7 @@ def test_processes_that_find_no_ledger_agree_on_one(machine):
 
 
 @pytest.mark.parametrize(
-    "filler", ["bytes(1 << 16)", "__import__('random').Random(1).randbytes(1 << 16)"], ids=["zeros", "noise"]
+    "filler", ["bytes(1 << 18)", "__import__('random').Random(1).randbytes(1 << 18)"], ids=["zeros", "noise"]
 )
 def test_a_live_process_writes_its_record_again_after_a_stray_write(machine, filler):
     worker = holder(machine)
@@ -179,7 +179,7 @@ def test_a_live_process_writes_its_record_again_after_a_stray_write(machine, fil
     scribble = f"""
         attach = CDLL(None).shmat
         attach.restype = c_void_p
-        ctypes.memmove(attach({ledger}, None, 0), {filler}, 1 << 16)
+        ctypes.memmove(attach({ledger}, None, 0), {filler}, 1 << 18)
     """
     machine.python(scribble, LD_PRELOAD=None)
     assert worker("allocate(GIB)") == 2

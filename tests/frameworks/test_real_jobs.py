@@ -6,7 +6,8 @@ import subprocess
 import time
 import urllib.request
 
-from harness import CACHE, COMMAND, GIB
+import pytest
+from harness import CACHE, COMMAND, FIXTURES, GIB
 from real import framework
 
 PROMETHEUS = CACHE / "prometheus/usr/bin"
@@ -88,3 +89,27 @@ def test_prometheus_scrapes_the_listener_on_loopback(machine):
         for process in listener, server:
             process.kill()
             process.wait()
+
+
+GO_LAUNCHER = """
+package main
+import ("os"; "os/exec")
+func main() {
+    var children []*exec.Cmd
+    for range 3 {
+        child := exec.Command(os.Args[1], os.Args[2:]...)
+        child.Start()
+        children = append(children, child)
+    }
+    for _, child := range children { child.Wait() }
+}
+"""
+
+
+@pytest.mark.parametrize("linking", ["internal", "external"], ids=["static", "preloaded"])
+def test_a_go_programs_children_are_one_job(machine, linking):
+    (machine.folder / "launcher.go").write_text(GO_LAUNCHER)
+    build = [CACHE / "go/bin/go", "build", f"-ldflags=-linkmode={linking}", "launcher.go"]
+    machine.run(build, LD_PRELOAD=None, GOCACHE=CACHE / "go/built", GOTOOLCHAIN="local", CC="cc", CGO_ENABLED=int(linking == "external"))
+    machine.run(["./launcher", FIXTURES / "take", "1200", "500"], limit="2G")
+    assert 1500 <= machine.peak() <= 2048

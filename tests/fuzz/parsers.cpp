@@ -57,7 +57,8 @@ void proc(const std::string& input) {
   predicted_ordinal(input, 0, "GPU-aa");
 }
 
-// The input overwrites the start of each table in a live process's ledger, which is not the user's own.
+// The input overwrites the first states and records of each table in a live process's ledger, which is not
+// the user's own.
 void damaged_ledger(const std::string& input) {
   static const bool is_apart = unshare(CLONE_NEWUSER | CLONE_NEWIPC) == 0;
   check(is_apart);
@@ -69,6 +70,9 @@ void damaged_ledger(const std::string& input) {
   ledger::Share share(&own, chain, {0, "GPU-aa"}, 4 * kGiB);
   share.set(kMiB);
   const std::array<void*, 4> tables{&own->holdings, &own->tallies, &own->runs, &own->resizes};
+  const std::array<void*, 4> records{&own->holdings[{}], &own->tallies[{}], &own->runs[{}],
+                                     &own->resizes[{}]};
+  for (void* record : records) std::memcpy(record, input.data(), input.size());
   for (void* table : tables) std::memcpy(table, input.data(), input.size());
   read_usage(own, chain.innermost_job().state_folder);
   share.sweep();

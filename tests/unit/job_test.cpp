@@ -29,14 +29,7 @@ class Started {
   Started(const Started* parent, Words arguments, int pid, int group, Words variables = {})
       : arguments_(std::move(arguments)),
         variables_(std::move(variables)),
-        launch_{words_,
-                environment_.data(),
-                pid,
-                1,
-                group,
-                77,
-                [](int) { return true; },
-                [](int of) { return std::to_string(of); }},
+        launch_{words_, environment_.data(), pid, 1, group, 77, 88, [](int) { return true; }},
         lineage_(
             descend(parent != nullptr ? Lineage::parse(parent->lineage_.marker()) : std::nullopt, launch_)) {}
 

@@ -86,7 +86,7 @@ TEST(Table, ARowThatAKilledWriterLeftIsTakenBackAndAnOldIdNamesNothing) {
   EXPECT_EQ(table->insert(3, 10, 7)->index, first.index);
   EXPECT_FALSE(table->erase(first));
 
-  auto* state = reinterpret_cast<RowState*>(&(*table)[second]) - 1;
+  auto* state = reinterpret_cast<RowState*>(table.get()) + 1 + second.index;  // past the count of rows
   state->phase = Phase::being_written;
   table->erase_unfinished(8, [](int) { return true; });
   table->erase_unfinished(7, [](int pid) { return pid != 10; });

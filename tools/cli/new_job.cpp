@@ -71,7 +71,7 @@ void begin_job(const std::map<std::string, std::string>& flags, const std::strin
     setenv("GPUGUARD_JOB", fmt::format("{}-{:06x}", label, std::random_device()() & 0xffffffU).c_str(), 1);
 
   const Launch own = this_launch();
-  lineage.tree = {.id = own.public_id(own.pid),
+  lineage.tree = {.id = id_of(own),
                   .label = fmt::format("{}-{}", label, own.pid),
                   .root = own.pid,
                   .since_ns = own.since_ns,
