@@ -42,6 +42,8 @@ std::optional<unsigned> uid_at_site(unsigned files_owner) {
   const auto map = read_file("/proc/self/uid_map");
   if (!map) return getuid();
   const auto ranges = uid_ranges(*map);
+  const bool is_initial = ranges.size() == 1 && ranges.front().count == UINT32_MAX;
+  if (is_initial) return getuid();
   const auto range_of = [&](unsigned uid) {
     return std::ranges::find_if(ranges,
                                 [uid](const UidRange& range) { return uid - range.inside < range.count; });
@@ -49,8 +51,7 @@ std::optional<unsigned> uid_at_site(unsigned files_owner) {
   // An owner from outside the namespace shows as this uid, which the namespace may have mapped too.
   const bool is_foreign = files_owner == leading_number(first_line("/proc/sys/kernel/overflowuid"));
   const bool has_many_uids = ranges.size() > 1 || (ranges.size() == 1 && ranges.front().count > 1);
-  const bool is_initial = ranges.size() == 1 && ranges.front().count == UINT32_MAX;
-  if (is_initial || (has_many_uids && !is_foreign)) return getuid();
+  if (has_many_uids && !is_foreign) return getuid();
   const auto own = range_of(getuid());
   if (own == ranges.end()) return std::nullopt;
   const unsigned outside = own->outside + (getuid() - own->inside);

@@ -99,7 +99,8 @@ class Reader {
         list, [](char c) { return c == ',' || c == '\t'; }, ' ');
     for (const auto word : split(list, ' ')) {
       const auto user = cleaned(word);
-      if (user.starts_with('-') || user == "\\" || user.find_first_of("!#%&()*/:;<=>?[]{|}") != kNone)
+      if (user.starts_with('-') || user == "\\" || user == "%" ||
+          user.find_first_of("!#&()/:;<=>[]{|}") != kNone)
         throw BadValue(
             fmt::format("\"{:.200}\" is not a user's name or uid; start a comment with \" #\"", user));
       if (!user.empty()) site.exempt.emplace_back(user);

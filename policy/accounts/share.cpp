@@ -14,6 +14,8 @@ namespace {
 constexpr std::int64_t kLongestContestMs = 100;
 // One that takes longer is stuck in the driver, and not worth waiting for.
 constexpr std::int64_t kLongestExitMs = 2000;
+// Sixteen contexts at once take 4 s on an H100. A process that takes much longer has been stopped.
+constexpr std::int64_t kLongestGuessMs = 10'000;
 
 }  // namespace
 
@@ -228,9 +230,16 @@ void Share::sweep_if_stale() {
 }
 
 bool Share::is_room_in_doubt() {
-  return survey().is_one_guessing || std::ranges::any_of(peers_, [](const Peer& peer) {
-           return peer.exiting_since_ms != 0 && coarse_time_ms() - peer.exiting_since_ms < kLongestExitMs;
-         });
+  follow_changes();
+  const std::int64_t now_ms = coarse_time_ms();
+  bool is_in_doubt = false;
+  for (Peer& peer : peers_) {
+    const bool is_guessing = atomically(*peer.claim).load().is_guess != 0;
+    if (!is_guessing || peer.guessing_since_ms == 0) peer.guessing_since_ms = is_guessing ? now_ms : 0;
+    is_in_doubt |= is_guessing && now_ms - peer.guessing_since_ms < kLongestGuessMs;
+    is_in_doubt |= peer.exiting_since_ms != 0 && now_ms - peer.exiting_since_ms < kLongestExitMs;
+  }
+  return is_in_doubt;
 }
 
 unsigned Share::bit_of(const Account& account) const {

@@ -55,7 +55,7 @@ class Share {
   // Takes back what dead processes held.
   void sweep();
   void sweep_if_stale();
-  // Whether another process's claim is a guess, or belongs to a process that began to exit a moment ago.
+  // Whether another process's claim is about to change: it is a recent guess, or that process is exiting.
   [[nodiscard]] bool is_room_in_doubt();
 
   // The account's other processes, largest first.
@@ -87,6 +87,7 @@ class Share {
     unsigned accounts;  // a bit for each in the chain
     Claim stuck_at{};   // a pending claim that it was waited for in vain
     std::int64_t exiting_since_ms = 0;
+    std::int64_t guessing_since_ms = 0;
   };
 
   struct Line {

@@ -16,8 +16,8 @@
 namespace gpuguard {
 namespace {
 
-// Sixteen at once take 4 s on an H100. A process that takes much longer has been stopped.
-constexpr std::int64_t kLongestContextMs = 20'000;
+// On a busy machine, some process may always be exiting.
+constexpr std::int64_t kLongestWaitMs = 20'000;
 
 void warn_if_limit_is_too_small(Card& card) {
   std::unique_lock locked(books().lock);
@@ -88,7 +88,7 @@ bool ContextBirth::try_reserve(Of kind, Bytes size, Bytes margin) {
 // Until a context has been measured on the card, starts go ahead together only while there is room to spare.
 // The rest wait for that measurement, and are not refused on a guess.
 bool ContextBirth::reserve(Of kind) {
-  const std::int64_t deadline_ms = coarse_time_ms() + kLongestContextMs;
+  const std::int64_t deadline_ms = coarse_time_ms() + kLongestWaitMs;
   const Bytes guess = guessed_context_size(card_);
   for (bool has_made_room = false;;) {
     const auto learnt = learnt_context_size(card_);

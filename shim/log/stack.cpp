@@ -2,6 +2,7 @@
 
 #include <cxxabi.h>
 #include <dlfcn.h>
+#include <fcntl.h>
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 #include <unistd.h>
@@ -32,6 +33,23 @@ constexpr std::size_t kMostFrames = 96;
 constexpr std::size_t kLongestFunction = 300;
 constexpr std::size_t kMostSteps = 4;
 
+// Fills those of the standard descriptors that the program has closed, so that no pipe of libunwind's gets
+// one.
+class StandardDescriptorsHeld {
+ public:
+  StandardDescriptorsHeld() {
+    do {
+      held_.push_back(open("/", O_PATH | O_CLOEXEC));
+    } while (held_.back() >= 0 && held_.back() < STDERR_FILENO);
+  }
+  StandardDescriptorsHeld(const StandardDescriptorsHeld&) = delete;
+  StandardDescriptorsHeld& operator=(const StandardDescriptorsHeld&) = delete;
+  ~StandardDescriptorsHeld() { std::ranges::for_each(held_, close); }
+
+ private:
+  std::vector<int> held_;
+};
+
 Library load_libunwind() {
   // Its cache is freed so late in a thread's end that ThreadSanitizer crashes.
   if (global_definition("__tsan_init") != nullptr) return Library::load("");
@@ -53,6 +71,7 @@ int read_word(unw_addr_space_t /*space*/, unw_word_t address, unw_word_t* value,
 // Loaded and not linked: in the global scope it would take over the program's _Unwind_ functions.
 struct Unwinder {
   Unwinder() {
+    const StandardDescriptorsHeld held;
     if (library) accessors(*space)->access_mem = read_word;
   }
 

@@ -99,7 +99,7 @@ def test_nothing_sits_on_the_standard_descriptors(machine):
         taken = {TAKE}, allocate(GIB)
         os.write(report, repr((taken, [os.open('/dev/null', os.O_RDWR) for _ in range(3)])).encode())
     """
-    assert machine.python(code, log_level="off", **JOB).out == "((0, 2), [0, 1, 2])"
+    assert machine.python(code, log_file="log", trace="trace", **JOB).out == "((0, 2), [0, 1, 2])"
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="it changes its uid")

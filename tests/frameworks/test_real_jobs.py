@@ -47,8 +47,10 @@ def test_two_torchrun_workers_on_one_card_share_one_limit(machine):
 
 
 def test_promtool_accepts_the_metrics(machine):
-    for name, limit in ('odd "name"\n\\ \udcff', "1G"), ("twins", "1G"), ("twins", "2G"), ("unlimited", None):
+    for name, limit in ('odd "name"\n\\ \udcff', "1G"), ("unlimited", None):
         machine.worker(job=name, limit=limit)("start()")
+    for limit in "1G", "2G":  # two jobs with one label
+        machine.worker(scope="user", limit=limit)("start()")
     text = machine.gpuguard("metrics").out
     assert text.count("gpuguard_memory_used_bytes{") == 3
     subprocess.run([PROMETHEUS / "promtool", "check", "metrics"], input=text, text=True, check=True)
@@ -110,6 +112,13 @@ func main() {
 def test_a_go_programs_children_are_one_job(machine, linking):
     (machine.folder / "launcher.go").write_text(GO_LAUNCHER)
     build = [CACHE / "go/bin/go", "build", f"-ldflags=-linkmode={linking}", "launcher.go"]
-    machine.run(build, LD_PRELOAD=None, GOCACHE=CACHE / "go/built", GOTOOLCHAIN="local", CC="cc", CGO_ENABLED=int(linking == "external"))
+    machine.run(
+        build,
+        LD_PRELOAD=None,
+        GOCACHE=CACHE / "go/built",
+        GOTOOLCHAIN="local",
+        CC="cc",
+        CGO_ENABLED=int(linking == "external"),
+    )
     machine.run(["./launcher", FIXTURES / "take", "1200", "500"], limit="2G")
     assert 1500 <= machine.peak() <= 2048
