@@ -34,8 +34,8 @@ def env(
     preload = {name: os.environ[name] for name in ("LD_PRELOAD",) if name in os.environ}
     listing = _ask(["run", *flags, "--", "/usr/bin/env", "-0"], {**preload, "GPUGUARD_TREE": "new"})
     variables = dict(entry.split("=", 1) for entry in listing.split("\0") if entry)
-    # Each launch is a job of its own, even if the launcher is in one. The pid keeps this marker from being the
-    # one that the launcher was started with, which is how a child tells that it is no new job.
+    # Each launch is a job of its own, even if the launcher is in one. The pid keeps this marker apart
+    # from the one that the launcher was started with: a child whose parent had the same marker joins it.
     own_job = {"GPUGUARD_JOB": str(settings.get("job") or ""), "GPUGUARD_TREE": f"new-{os.getpid()}"}
     return {**variables, **own_job}
 

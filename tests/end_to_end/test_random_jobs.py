@@ -1,4 +1,4 @@
-"""Jobs start, nest, resize, stop, die and lose their state at random, and the simulator judges every limit."""
+"""Jobs start, nest, resize, stop, die and lose their state at random, and the simulator judges limits."""
 
 import ast
 import os

@@ -182,9 +182,11 @@ def test_the_python_modules_launches_and_a_schedulers_tasks_are_jobs_of_their_ow
         gpuguard._COMMAND = '{COMMAND}'
         start()
         environment = os.environ | gpuguard.env(limit='4G')
-        launches = [subprocess.Popen(['{FILL}', '--hold'], env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE) for _ in 'ab']
-        print(*(one.stdout.readline() and one.stdout.readline().split()[-2].decode() for one in launches), flush=True)
-        subprocess.run({SIZE!r}, shell=True, env=os.environ | dict(SLURM_JOB_ID='7', GPUGUARD_LIMIT='3G', GPUGUARD_JOB=''))
+        pipes = dict(stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+        launches = [subprocess.Popen(['{FILL}', '--hold'], env=environment, **pipes) for _ in 'ab']
+        print(*(one.stdout.readline() and one.stdout.readline().split()[-2] for one in launches), flush=True)
+        task = os.environ | dict(SLURM_JOB_ID='7', GPUGUARD_LIMIT='3G', GPUGUARD_JOB='')
+        subprocess.run({SIZE!r}, shell=True, env=task)
     """
     assert machine.run([*run("--limit=1G"), *script(launcher)]).words == ["3712", "3712", "3072"]
 
