@@ -1,5 +1,5 @@
 add_library(diagnosis STATIC
-  diagnose.cpp facts.cpp isolated.cpp version.cpp
+  diagnose.cpp isolated.cpp facts/facts.cpp facts/version.cpp
   probes/frameworks.cpp probes/kernel.cpp probes/libraries.cpp probes/nvml.cpp probes/process.cpp
   rules/access.cpp rules/compatibility.cpp rules/cudnn.cpp rules/kernel.cpp rules/libcuda.cpp rules/memory.cpp
   rules/process.cpp rules/rules.cpp)

@@ -1,7 +1,9 @@
 add_library(policy STATIC
-  amount.cpp bytes.cpp duration.cpp files.cpp growth.cpp implicit_memory.cpp limit.cpp process.cpp settings.cpp
-  site.cpp site_file.cpp text.cpp view.cpp visible_devices.cpp
+  base/bytes.cpp base/files.cpp base/process.cpp base/text.cpp
+  settings/amount.cpp settings/duration.cpp settings/growth.cpp settings/limit.cpp settings/settings.cpp
+  settings/site.cpp settings/site_file.cpp settings/view.cpp settings/visible_devices.cpp
   accounts/ancestry.cpp accounts/chain.cpp accounts/container.cpp accounts/job.cpp accounts/ledger.cpp
-  accounts/recall.cpp accounts/segment.cpp accounts/share.cpp accounts/usage.cpp)
+  accounts/recall.cpp accounts/segment.cpp accounts/share.cpp accounts/usage.cpp
+  memory/implicit_memory.cpp)
 target_link_libraries(policy PUBLIC headers::fmt headers::robin_map Threads::Threads)
 set_target_properties(policy PROPERTIES CXX_VISIBILITY_PRESET hidden)

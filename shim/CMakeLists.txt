@@ -6,22 +6,23 @@ file(GENERATE OUTPUT driver_error_names.inc CONTENT "${error_cases}\n")
 
 # Everything but the loader's own hooks, so that sanitized tests can link it in.
 add_library(shim_core OBJECT
-  books/addresses.cpp books/admission.cpp books/array_size.cpp books/cards.cpp books/contexts.cpp
-  books/estimates.cpp books/accounts.cpp books/context_size.cpp books/meter.cpp books/nvml_reader.cpp books/nvml_view.cpp books/paging.cpp
-  books/pools.cpp books/queued_frees.cpp books/streams.cpp books/virtual_memory.cpp books/waiting.cpp
-  explain/at_exit.cpp explain/explain.cpp explain/loads.cpp explain/observers.cpp
-  loader/holes.cpp loader/hooks.cpp loader/image.cpp loader/libraries.cpp loader/namespaces.cpp
-  loader/real_loader.cpp loader/resolver.cpp
-  log/calls.cpp log/error_names.cpp log/log.cpp log/output.cpp log/python_stack.cpp log/render.cpp log/stack.cpp
-  trace/trace.cpp trace/trace_file.cpp
-  environment.cpp growth.cpp lineage.cpp session.cpp spare_stack.cpp)
+  system/environment.cpp system/image.cpp system/libraries.cpp system/namespaces.cpp system/output.cpp
+  system/python_stack.cpp system/real_loader.cpp system/spare_stack.cpp system/stack.cpp
+  cuda/array_size.cpp cuda/cuda.cpp cuda/error_names.cpp cuda/nvml_reader.cpp
+  tracking/accounts.cpp tracking/admission.cpp tracking/allocations.cpp tracking/cards.cpp
+  tracking/context_lifecycle.cpp tracking/context_size.cpp tracking/implicit_memory.cpp tracking/mappings.cpp
+  tracking/meter.cpp tracking/nvml_view.cpp tracking/pools.cpp tracking/queued_frees.cpp
+  placement/paging.cpp placement/waiting.cpp
+  reporting/at_exit.cpp reporting/calls.cpp reporting/explain.cpp reporting/history.cpp reporting/log.cpp
+  reporting/observers.cpp reporting/render.cpp reporting/reporter.cpp reporting/trace.cpp reporting/trace_file.cpp
+  session/growth.cpp hooks/holes.cpp hooks/hooks.cpp session/lineage.cpp hooks/resolver.cpp session/session.cpp)
 target_compile_definitions(shim_core PUBLIC ${GPUGUARD_EVERY_ABI})
 target_include_directories(shim_core PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
 target_link_libraries(shim_core PUBLIC diagnosis policy headers::cuda headers::nvml headers::spdlog headers::json
   headers::unwind Threads::Threads ${CMAKE_DL_LIBS})
 
 add_library(gpuguard SHARED
-  loader/dlopen.cpp loader/dlsym.cpp loader/loader_lock.cpp loader/redirect.cpp loader/sanitizer.cpp)
+  system/loader_lock.cpp hooks/dlopen.cpp hooks/dlsym.cpp hooks/redirect.cpp hooks/sanitizer.cpp)
 target_link_libraries(gpuguard PRIVATE shim_core)
 target_link_options(gpuguard PRIVATE -static-libstdc++ -static-libgcc
   LINKER:--exclude-libs,ALL LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map

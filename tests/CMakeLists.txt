@@ -12,6 +12,15 @@ add_executable(unit_tests ${unit_sources})
 target_link_libraries(unit_tests PRIVATE diagnosis GTest::gmock_main)
 gtest_discover_tests(unit_tests DISCOVERY_MODE PRE_TEST PROPERTIES LABELS unit)
 
+# It links no layer above the trackers.
+add_executable(tracker_tests trackers/trackers_test.cpp)
+target_compile_definitions(tracker_tests PRIVATE ${GPUGUARD_EVERY_ABI})
+target_link_libraries(tracker_tests PRIVATE
+  "$<FILTER:$<TARGET_OBJECTS:shim_core>,INCLUDE,/(system|cuda|tracking)/[a-z_]+[.]cpp>"
+  diagnosis headers::cuda headers::nvml GTest::gmock_main ${CMAKE_DL_LIBS})
+add_dependencies(tracker_tests shim_core)
+gtest_discover_tests(tracker_tests DISCOVERY_MODE PRE_TEST PROPERTIES LABELS unit)
+
 # These run on a real GPU too, so they carry no path to the simulator and need no C++ library.
 file(GLOB driver_sources CONFIGURE_DEPENDS driver/*.cpp)
 add_executable(driver_tests ${driver_sources})

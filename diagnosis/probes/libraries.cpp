@@ -4,8 +4,8 @@
 #include <algorithm>
 
 #include "diagnosis/probes/probes.h"
-#include "policy/files.h"
-#include "policy/text.h"
+#include "policy/base/files.h"
+#include "policy/base/text.h"
 
 namespace gpuguard::diagnosis {
 namespace {

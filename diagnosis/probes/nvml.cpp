@@ -5,7 +5,7 @@
 #include <array>
 #include <memory>
 
-#include "diagnosis/nvml_processes.h"
+#include "diagnosis/facts/nvml_processes.h"
 #include "diagnosis/probes/probes.h"
 
 // Calls a function that this NVML may lack.

@@ -1,9 +1,16 @@
 // Probes only read, and need no root. They run in an isolated child.
 #pragma once
 
-#include "diagnosis/diagnose.h"
+#include "diagnosis/facts/facts.h"
 
 namespace gpuguard::diagnosis {
+
+// The loader, without gpuguard's hooks.
+struct Loader {
+  void* (*open)(const char* name, int flags);
+  void* (*find)(void* handle, const char* name);
+  char* (*error)();
+};
 
 Process probe_process(unsigned pid, const Loader& loader);
 Kernel probe_kernel();

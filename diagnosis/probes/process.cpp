@@ -8,8 +8,8 @@
 #include <cerrno>
 
 #include "diagnosis/probes/probes.h"
-#include "policy/files.h"
-#include "policy/glibc.h"
+#include "policy/base/files.h"
+#include "policy/base/glibc.h"
 
 namespace gpuguard::diagnosis {
 namespace {

@@ -3,7 +3,7 @@
 #include <array>
 
 #include "diagnosis/rules/rules.h"
-#include "policy/files.h"
+#include "policy/base/files.h"
 
 namespace gpuguard::diagnosis {
 namespace {

@@ -4,7 +4,7 @@
 #include <set>
 
 #include "diagnosis/rules/rules.h"
-#include "policy/visible_devices.h"
+#include "policy/settings/visible_devices.h"
 
 namespace gpuguard::diagnosis {
 namespace {

@@ -5,8 +5,9 @@
 
 #include <span>
 
-#include "diagnosis/diagnose.h"
-#include "policy/text.h"
+#include "diagnosis/facts/facts.h"
+#include "diagnosis/rules/finding.h"
+#include "policy/base/text.h"
 
 namespace gpuguard::diagnosis {
 

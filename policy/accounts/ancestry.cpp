@@ -5,9 +5,9 @@
 
 #include "policy/accounts/container.h"
 #include "policy/accounts/recall.h"
-#include "policy/clock.h"
-#include "policy/files.h"
-#include "policy/text.h"
+#include "policy/base/clock.h"
+#include "policy/base/files.h"
+#include "policy/base/text.h"
 
 namespace gpuguard {
 namespace {

@@ -5,9 +5,9 @@
 #include <algorithm>
 #include <cerrno>
 
-#include "policy/clock.h"
-#include "policy/text.h"
-#include "policy/visible_devices.h"
+#include "policy/base/clock.h"
+#include "policy/base/text.h"
+#include "policy/settings/visible_devices.h"
 
 namespace gpuguard {
 namespace {
@@ -68,7 +68,9 @@ Chain::Chain(const Lineage& lineage, const Launch& own, Settings& settings)
         settings.errors.push_back(fmt::format("in the job around this one, {}", error));
     }
   }
-  const Job tree = schedulers_job(own.environment).value_or(lineage.tree);
+  Job tree = schedulers_job(own.environment).value_or(lineage.tree);
+  tree.root = lineage.tree.root;
+  tree.since_ns = lineage.tree.since_ns;
   const bool is_enclosing_job = std::ranges::count(lineage.enclosing, tree.settings, &Job::settings) > 0;
   if (accounts_.empty() || (tree.settings.ask_for_a_job() && !is_enclosing_job))
     add(account_of(tree, errors));
@@ -96,7 +98,7 @@ Account Chain::account_of(Job job, std::vector<std::string>& errors) const {
     account = {fmt::format("container {} {}", namespace_of("mnt"), limit), "container"};
   if (settings.scope == Scope::process)
     account = {fmt::format("process {}.{} {}", self_.root, self_.since_ns, limit), self_.label};
-  if (settings.scope == Scope::process || settings.scope == Scope::container) {
+  if (settings.scope == Scope::process || job.root == 0) {
     job.root = self_.root;
     job.since_ns = self_.since_ns;
   }

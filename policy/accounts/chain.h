@@ -6,7 +6,7 @@
 
 #include "policy/accounts/job.h"
 #include "policy/accounts/ledger.h"
-#include "policy/settings.h"
+#include "policy/settings/settings.h"
 
 namespace gpuguard {
 

@@ -6,9 +6,9 @@
 
 #include <cstdio>
 
-#include "policy/clock.h"
-#include "policy/files.h"
-#include "policy/text.h"
+#include "policy/base/clock.h"
+#include "policy/base/files.h"
+#include "policy/base/text.h"
 
 namespace gpuguard {
 namespace {

@@ -1,12 +1,13 @@
 #include "policy/accounts/job.h"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <charconv>
 #include <utility>
 
-#include "policy/files.h"
-#include "policy/settings.h"
-#include "policy/text.h"
+#include "policy/base/files.h"
+#include "policy/base/text.h"
 
 namespace gpuguard {
 namespace {
@@ -46,6 +47,25 @@ std::string_view batch_job_in(Environment environment) {
     if (const auto id = value_in(environment, name); !id.empty()) return id;
   }
   return "";
+}
+
+constexpr std::size_t kMadeUpDigits = 6;
+
+bool is_made_up(std::string_view name) {
+  const auto mark = name.find_last_not_of("0123456789abcdef");
+  return mark != std::string_view::npos && name[mark] == '~' && name.size() - mark - 1 == kMadeUpDigits;
+}
+
+// A scheduler copies the submitter's environment to a task that is no part of the submitter's job.
+bool is_another_batch_job(const Lineage& inherited, Environment environment) {
+  const auto batch_job = batch_job_in(environment);
+  return !batch_job.empty() && batch_job != inherited.batch_job;
+}
+
+bool leaves_its_launcher(Environment environment) {
+  const auto marker = value_in(environment, kTreeVariable);
+  const auto inherited = batch_job_in(environment).empty() ? std::nullopt : Lineage::parse(marker);
+  return inherited ? is_another_batch_job(*inherited, environment) : marker.starts_with(kNewJobMarker);
 }
 
 // The order of a marker's fields. `visit` reads or writes each.
@@ -121,13 +141,19 @@ void change_settings(Job& tree, const Launch& launch, const JobSettings& setting
 
 }  // namespace
 
+std::string made_up_name(std::string_view program, unsigned number) {
+  return fmt::format("{}~{:0{}x}", program, number % (1U << 4 * kMadeUpDigits), kMadeUpDigits);
+}
+
 JobSettings JobSettings::of(Environment environment) {
   // One byte too many keeps a value that is too long an error.
   const auto value = [&](const char* name) {
     return std::string(cleaned(value_in(environment, name)).substr(0, kLongestValue + 1));
   };
-  return {value("GPUGUARD_LIMIT"), value("GPUGUARD_JOB"), value("GPUGUARD_SCOPE"),
-          value("GPUGUARD_STATE_DIR")};
+  JobSettings settings{value("GPUGUARD_LIMIT"), value("GPUGUARD_JOB"), value("GPUGUARD_SCOPE"),
+                       value("GPUGUARD_STATE_DIR")};
+  if (is_made_up(settings.name) && leaves_its_launcher(environment)) settings.name.clear();
+  return settings;
 }
 
 std::string numbering_in(Environment environment) {
@@ -186,12 +212,10 @@ std::string label_of(const Launch& launch, int pid) {
 }
 
 Lineage descend(std::optional<Lineage> parent, const Launch& launch) {
-  // A scheduler copies the submitter's environment to a task that is no part of the submitter's job.
-  const auto batch_job = batch_job_in(launch.environment);
-  if (parent && !batch_job.empty() && batch_job != parent->batch_job) parent.reset();
+  if (parent && is_another_batch_job(*parent, launch.environment)) parent.reset();
 
   Lineage lineage = parent ? std::move(*parent) : Lineage{};
-  if (!parent) lineage.batch_job = batch_job;
+  if (!parent) lineage.batch_job = batch_job_in(launch.environment);
   const JobSettings settings = JobSettings::of(launch.environment);
   const bool is_shell = starts_jobs(launch);
   if (is_shell || !parent || lineage.is_at_shell) {

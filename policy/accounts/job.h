@@ -6,17 +6,21 @@
 #include <string>
 #include <vector>
 
-#include "policy/process.h"
+#include "policy/settings/settings.h"
 
 namespace gpuguard {
 
-inline constexpr const char* kTreeVariable = "GPUGUARD_TREE";
 // A marker that starts with this asks for a job of its own, outside the launcher's.
 inline constexpr std::string_view kNewJobMarker = "new";
 inline constexpr std::size_t kDeepestNesting = 8;
 
+// The name for a run that was given none: "python~3fa9c1".
+std::string made_up_name(std::string_view program, unsigned number);
+
 // The variables that define a job, as they were typed. They are checked only when CUDA starts.
 struct JobSettings {
+  // A process that asks for a job of its own does not keep a made-up name, which would put it back in its
+  // run.
   static JobSettings of(Environment environment);
 
   [[nodiscard]] bool ask_for_a_job() const { return !limit.empty() || !name.empty(); }

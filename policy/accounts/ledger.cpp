@@ -3,9 +3,9 @@
 #include <fmt/format.h>
 #include <unistd.h>
 
-#include "policy/clock.h"
-#include "policy/process.h"
-#include "policy/text.h"
+#include "policy/base/clock.h"
+#include "policy/base/process.h"
+#include "policy/base/text.h"
 
 namespace gpuguard::ledger {
 namespace {
@@ -51,9 +51,11 @@ std::vector<Ledger> Ledger::existing(bool of_all_users) {
   return ledgers;
 }
 
+// Of racing threads' beacons one is used. The others do no harm.
 int Ledger::own_beacon() {
-  if (!beacon_) beacon_ = light_beacon();
-  return *beacon_;
+  if (int unlit = kUnlit; atomically(beacon_) == kUnlit)
+    atomically(beacon_).compare_exchange_strong(unlit, light_beacon());
+  return atomically(beacon_);
 }
 
 Life Ledger::life_of(const Holding& holding) const {
@@ -94,9 +96,8 @@ void Ledger::tidy_runs(std::set<Key>& live) const {
     std::uint64_t written_ns;
   };
   std::vector<Seen> runs;
-  (*this)->runs.for_each([&](RowId row, const Run& run) {
-    runs.push_back({row, run.account, run.root, run.written_ns});
-  });
+  (*this)->runs.for_each(
+      [&](RowId row, const Run& run) { runs.push_back({row, run.account, run.root, run.written_ns}); });
   std::ranges::sort(runs, {}, [](const Seen& run) { return std::pair(run.account, run.written_ns); });
   for (auto first = runs.begin(), next = first; first != runs.end(); first = next) {
     std::set<int> roots;

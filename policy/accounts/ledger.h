@@ -7,7 +7,7 @@
 
 #include "policy/accounts/records.h"
 #include "policy/accounts/segment.h"
-#include "policy/limit.h"
+#include "policy/settings/limit.h"
 
 namespace gpuguard::ledger {
 
@@ -36,7 +36,7 @@ class Ledger {
   }
 
   [[nodiscard]] const ProcessId& self() const { return self_; }
-  // It is lit at the first call, which is not synchronised.
+  // It is lit at the first call.
   int own_beacon();
 
   [[nodiscard]] Life life_of(const Holding& holding) const;
@@ -65,7 +65,8 @@ class Ledger {
 
   Segment segment_;
   ProcessId self_;
-  std::optional<int> beacon_;
+  static constexpr int kUnlit = -2;
+  int beacon_ = kUnlit;
 };
 
 // A card's limit after some resizes. One that does not cover the card leaves it as it was.

@@ -5,7 +5,7 @@
 #include <string_view>
 
 #include "policy/accounts/table.h"
-#include "policy/bytes.h"
+#include "policy/base/bytes.h"
 
 namespace gpuguard::ledger {
 
@@ -61,6 +61,7 @@ struct ContextStart {
   std::uint64_t ended_ns;  // below began_ns while it is being made
   Bytes free_before;       // on the card, or 0 if that is unknown
   Bytes reserved;
+  Bytes estimate;  // of its size, where NVML could not tell; otherwise 0
 };
 
 inline constexpr Key kNoCard = 0;

@@ -5,8 +5,8 @@
 #include <algorithm>
 #include <bit>
 
-#include "policy/clock.h"
-#include "policy/uncancellable.h"
+#include "policy/base/clock.h"
+#include "policy/base/uncancellable.h"
 
 namespace gpuguard::ledger {
 namespace {
@@ -287,6 +287,7 @@ void Share::set_context_start(const ContextStart& start) {
   atomically(holding_->context.kind) = start.kind;
   atomically(holding_->context.free_before) = start.free_before;
   atomically(holding_->context.reserved) = start.reserved;
+  atomically(holding_->context.estimate) = start.estimate;
   atomically(holding_->context.began_ns) = start.began_ns;
   atomically(holding_->context.ended_ns) = start.ended_ns;
 }
@@ -304,6 +305,22 @@ std::vector<ContextStart> Share::contexts_started_with(const ContextStart& own) 
     if (ledger_->life_of(holding) == Life::running) starts.push_back(holding.context);
   });
   return starts;
+}
+
+std::optional<Bytes> Share::peers_context_estimate(Key kind) {
+  follow_changes();
+  ContextStart latest{};
+  for (const Peer& peer : peers_) {
+    ContextStart& start = (*ledger_)->holdings[peer.row].context;
+    const ContextStart seen{.kind = atomically(start.kind),
+                            .began_ns = 0,
+                            .ended_ns = atomically(start.ended_ns),
+                            .free_before = 0,
+                            .reserved = 0,
+                            .estimate = atomically(start.estimate)};
+    if (seen.kind == kind && seen.estimate != 0 && seen.ended_ns > latest.ended_ns) latest = seen;
+  }
+  return latest.estimate != 0 ? std::optional(latest.estimate) : std::nullopt;
 }
 
 }  // namespace gpuguard::ledger

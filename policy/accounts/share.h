@@ -70,6 +70,9 @@ class Share {
   // Those of the same kind that the user's other processes, in whichever job, were making meanwhile.
   [[nodiscard]] std::vector<ContextStart> contexts_started_with(const ContextStart& own);
 
+  // The latest estimate for this kind of context by a process that shares an account with this one.
+  [[nodiscard]] std::optional<Bytes> peers_context_estimate(Key kind);
+
   // Whether the ledger has turned this process away for lack of rows.
   [[nodiscard]] bool is_left_out() const { return is_left_out_; }
 

@@ -47,7 +47,7 @@ TEST_P(EachPath, HoldsIsUsableAndComesBack) {
   if (path.needs_simulator) {
     NEEDS_SIMULATOR();
   }
-  touches_managed_ = &path == &path_named("managed");
+  touches_managed_ = std::string_view(path.name) == "managed";
   setenv("GPUSIM_TRAITS", traits.c_str(), 1);
   start();
   const Size free_at_start = shown_free();
@@ -277,6 +277,7 @@ TEST_F(Cap, HoldsWhenOurOwnDriverCallsFail) {
     while (Free free = path_named(name).take(256 * kMiB)) held.push_back(std::move(free));
     EXPECT_LE(on_card(), kLimit) << name;
   }
+  EXPECT_GT(on_card(), kLimit - 256 * kMiB);
 }
 
 // Each of our own calls fails once, at each of its first few turns, under each path.

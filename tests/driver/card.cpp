@@ -8,7 +8,7 @@
 #include <filesystem>
 #include <fstream>
 
-#include "policy/glibc.h"
+#include "policy/base/glibc.h"
 
 #define UNGUARDED(library, symbol) reinterpret_cast<decltype(&(symbol))>(unguarded(library, #symbol))
 #define JUDGE(symbol) reinterpret_cast<decltype(&(symbol))>(unguarded_in(judge(), #symbol))

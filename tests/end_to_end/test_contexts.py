@@ -1,6 +1,7 @@
 """Workers that make their contexts at the same time."""
 
 import signal
+import time
 
 import pytest
 
@@ -79,3 +80,16 @@ def test_threads_that_retain_the_primary_context_together_need_room_for_one(mach
         print(*ThreadPoolExecutor(4).map(start, [0] * 4), start(), figures()[0])
     """
     assert machine.python(code, limit="400M", **JOB).words == ["0"] * 5 + ["100"]
+
+
+def test_an_estimate_that_a_neighbour_has_distorted_does_not_reach_other_jobs(machine):
+    blind = {"GPUSIM_TRAITS": "no-process-list"}
+    neighbour = machine.worker(**blind)
+    neighbour("start()")
+    first = machine.worker(limit="4G", GPUSIM_CONTEXT_MS=1500, **blind)
+    first("cuda().cuInit(0)")
+    first.send("start()")
+    time.sleep(0.5)
+    assert neighbour("allocate(500 * MIB)") == 0
+    assert first.answer() == 0
+    assert len(start_together(machine, 6, limit="1G", **blind)) == 3

@@ -6,12 +6,12 @@ import sys
 import pytest
 from harness import ROOT
 
-TABLE = (ROOT / "shim/loader/hook_table.h").read_text()
+TABLE = (ROOT / "shim/hooks/hook_table.h").read_text()
 HANDLER_OF = dict(re.findall(r"HOOK\((cu[A-Z]\w+), *\w*, *\d+, *\w+, *(\w+)", TABLE))
 OWN_CALLS = {
     name
     for header in ("driver.h", "nvml_reader.h")
-    for name in re.findall(r"  OWN_CALL\(([^_)]+)", (ROOT / "shim/books" / header).read_text())
+    for name in re.findall(r"  OWN_CALL\(([^_)]+)", (ROOT / "shim/cuda" / header).read_text())
 }
 
 

@@ -207,4 +207,4 @@ def test_a_child_in_another_ipc_namespace_keeps_the_limit_and_says_that_it_is_al
     child = ["sh", "-c", '"$@"; true', "sh", "unshare", "--ipc", *script(f"print({TAKE}, allocate(GIB))")]
     result = machine.run([*launch, *child], limit="2G")
     assert result.words == ["0", "2"]
-    assert "another IPC namespace" in result.err
+    assert "another user or IPC namespace" in result.err

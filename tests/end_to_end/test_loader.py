@@ -198,7 +198,7 @@ def test_a_worker_forked_after_an_nvml_call_can_start_cuda_with_its_own_limit(ma
 
 
 def test_it_exports_the_table_and_the_loaders_hooks_alone():
-    table = (ROOT / "shim/loader/hook_table.h").read_text()
+    table = (ROOT / "shim/hooks/hook_table.h").read_text()
     rows = re.findall(r"^  (\w*)HOOK\(((?:cu|nvml)\w+), *(\w*),", table, re.M)
     expected = {base + suffix for _, base, suffix in rows}
     expected |= {f"{base}{suffix}_ptsz" for kind, base, suffix in rows if "STREAM" in kind}

@@ -1,5 +1,6 @@
 """A job is one run: it outlives its CUDA processes, can be nested, and is found by all of its children."""
 
+import os
 import shlex
 import signal
 import subprocess
@@ -194,10 +195,8 @@ def test_the_python_modules_launches_and_a_schedulers_tasks_are_jobs_of_their_ow
 @pytest.mark.parametrize("marker", [None, "", "new"])
 @pytest.mark.parametrize("generations", [1, 2])
 def test_the_children_of_a_parent_that_never_sees_our_marker_are_one_job(machine, generations, marker):
-    machine.run(
-        [*[DEAF_PARENT, "2"] * generations, FIXTURES / "take", "1200", "300"], limit="2G", tree=marker
-    )
-    assert 1500 <= machine.peak() <= 2048
+    machine.run([*[DEAF_PARENT, "2"] * generations, FIXTURES / "take", "800", "300"], limit="2G", tree=marker)
+    assert 1100 <= machine.peak() <= 2048
 
 
 def test_two_such_parents_are_two_jobs(machine):
@@ -278,3 +277,44 @@ def test_any_name_and_any_marker_are_safe(machine):
         assert machine.run(
             [sys.executable, "-c", f"import os; os.system({SIZE!r})"], limit="2G", tree=marker
         ).words == ["2048"]
+
+
+@pytest.mark.parametrize("leaving", ["GPUGUARD_TREE=new", "SLURM_JOB_ID=7"])
+@pytest.mark.parametrize(
+    "launch",
+    [
+        "GPUGUARD_LIMIT=8G",
+        "GPUGUARD_LIMIT=8G timeout 60",
+        f"GPUGUARD_LIMIT=8G {DEAF_PARENT} 1",
+        f"{COMMAND} run --limit=8G --",
+    ],
+)
+def test_a_job_of_its_own_leaves_the_run_that_it_was_started_in(machine, leaving, launch):
+    text = f"{leaving} {launch} {SIZE}; {SIZE}; true"
+    assert machine.run([*run("--limit=2G"), "sh", "-c", text]).words == ["8192", "2048"]
+
+
+def test_a_resize_of_a_containers_job_lasts_from_step_to_step(machine):
+    with steps(
+        machine, ["env", "CUDA_DEVICE_MEMORY_LIMIT=12g"], f"{SIZE}; echo between; read go; {SIZE}"
+    ) as job:
+        assert [job.stdout.readline(), job.stdout.readline()] == ["12288\n", "between\n"]
+        machine.gpuguard("set", "container", "--limit", "2G")
+        assert job.communicate("go\n")[0] == "2048\n"
+
+
+@pytest.mark.parametrize("inner", [[], ["--limit=100%"]])
+def test_a_job_that_has_waited_is_promised_no_more_than_the_job_around_it_allows(machine, inner):
+    assert machine.worker([*run("--limit=4G"), *run("--wait=1s", *inner)])("start()") == 0
+    assert machine.python("print(start())", limit="11G", wait="0.2s").words == ["0"]
+    assert machine.python("print(start())", limit="13G", wait="0.2s").words == ["2"]
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="it acts as a second user")
+def test_a_child_of_another_user_keeps_the_limit_and_says_that_it_is_alone(machine):
+    # It may still read the build, wherever that is.
+    nobody = ["setpriv", "--reuid=65534", "--inh-caps=+dac_override", "--ambient-caps=+dac_override"]
+    child = ["sh", "-c", '"$@"; true', "sh", *nobody, *script("start(); print(allocate(GIB), allocate(GIB))")]
+    result = machine.run([COMMAND, "run", "--limit=2G", "--", *child])
+    assert result.words == ["0", "2"]
+    assert "another user or IPC namespace" in result.err

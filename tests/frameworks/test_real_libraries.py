@@ -73,7 +73,7 @@ def test_the_hook_table_and_the_simulator_agree_with_the_real_resolver(machine):
 
 def test_the_newest_header_adds_no_allocator_and_no_abi_of_a_hooked_call():
     assert unaccounted((NEWEST_HEADERS / "cuda.h").read_text()) == []
-    table = (ROOT / "shim/loader/hook_table.h").read_text()
+    table = (ROOT / "shim/hooks/hook_table.h").read_text()
     ours = set(re.findall(r"HOOK\((cu\w+), *\w*, *(\d+),", table))
     theirs = set(re.findall(r"\*PFN_(cu\w+?)_v(\d+)\)", (NEWEST_HEADERS / "cudaTypedefs.h").read_text()))
     assert {row for row in theirs if row[0] in dict(ours)} == {row for row in ours if row[0] in dict(theirs)}

@@ -9,9 +9,9 @@
 #include "diagnosis/rules/rules.h"
 #include "policy/accounts/ancestry.h"
 #include "policy/accounts/usage.h"
-#include "policy/files.h"
-#include "policy/site.h"
-#include "policy/visible_devices.h"
+#include "policy/base/files.h"
+#include "policy/settings/site.h"
+#include "policy/settings/visible_devices.h"
 #include "tools/report/page.h"
 #include "tools/report/summary.h"
 
@@ -85,8 +85,7 @@ void trace(const std::string& input) {
   std::ofstream(path) << input;
   report::Analysis analysis;
   try {
-    report::read_records(
-        {path}, [&](const report::Record& record) { analysis.take(record); }, [](double) {});
+    report::read_records({path}, [&](const report::Record& record) { analysis.take(record); }, [](double) {});
   } catch (const std::runtime_error& error) {
     return check(contains(error.what(), ", line "));
   }

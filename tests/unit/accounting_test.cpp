@@ -3,12 +3,12 @@
 #include <random>
 #include <set>
 
-#include "policy/blocks.h"
-#include "policy/budget.h"
-#include "policy/growth.h"
-#include "policy/implicit_memory.h"
-#include "policy/view.h"
-#include "shim/log/folding.h"
+#include "policy/memory/blocks.h"
+#include "policy/memory/budget.h"
+#include "policy/memory/implicit_memory.h"
+#include "policy/settings/growth.h"
+#include "policy/settings/view.h"
+#include "shim/reporting/folding.h"
 
 namespace gpuguard {
 namespace {
@@ -143,11 +143,11 @@ TEST(Estimates, ABusyNeighbourCostsABoundedAmount) {
   EXPECT_EQ(estimate_context(std::nullopt, kGiB, 2 * kGiB), 256 * kMiB);
   EXPECT_EQ(estimate_code(0, 8 * kGiB), 512 * kMiB);
   EXPECT_EQ(estimate_code(900 * kMiB, 400 * kMiB), kGiB);
-  EXPECT_EQ(estimate_late(80 * kMiB, kGiB, false), 80 * kMiB);
-  EXPECT_EQ(estimate_late(80 * kMiB, -static_cast<std::int64_t>(kGiB), false), 80 * kMiB);
-  EXPECT_EQ(estimate_late(80 * kMiB, -static_cast<std::int64_t>(100 * kMiB), false), 0U);
-  EXPECT_EQ(estimate_late(400 * kMiB, 200 * kMiB, false), 512 * kMiB);
-  EXPECT_EQ(estimate_late(100 * kMiB, 200 * kMiB, true), 128 * kMiB);
+  EXPECT_EQ(estimate_deferred(80 * kMiB, kGiB, false), 80 * kMiB);
+  EXPECT_EQ(estimate_deferred(80 * kMiB, -static_cast<std::int64_t>(kGiB), false), 80 * kMiB);
+  EXPECT_EQ(estimate_deferred(80 * kMiB, -static_cast<std::int64_t>(100 * kMiB), false), 0U);
+  EXPECT_EQ(estimate_deferred(400 * kMiB, 200 * kMiB, false), 512 * kMiB);
+  EXPECT_EQ(estimate_deferred(100 * kMiB, 200 * kMiB, true), 128 * kMiB);
 }
 
 TEST(Folding, ShowsAFewThenOneAMinuteWithTheCount) {

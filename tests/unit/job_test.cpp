@@ -3,8 +3,8 @@
 #include <gmock/gmock.h>
 
 #include "policy/accounts/chain.h"
-#include "policy/duration.h"
-#include "policy/text.h"
+#include "policy/base/text.h"
+#include "policy/settings/duration.h"
 
 namespace gpuguard {
 namespace {

@@ -7,7 +7,7 @@
 
 #include "policy/accounts/ancestry.h"
 #include "policy/accounts/usage.h"
-#include "policy/clock.h"
+#include "policy/base/clock.h"
 
 namespace gpuguard::ledger {
 namespace {

@@ -1,11 +1,11 @@
-#include "policy/settings.h"
+#include "policy/settings/settings.h"
 
 #include <gmock/gmock.h>
 
 #include <random>
 
-#include "policy/text.h"
-#include "policy/visible_devices.h"
+#include "policy/base/text.h"
+#include "policy/settings/visible_devices.h"
 
 namespace gpuguard {
 namespace {

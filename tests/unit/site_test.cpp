@@ -1,4 +1,4 @@
-#include "policy/site.h"
+#include "policy/settings/site.h"
 
 #include <gmock/gmock.h>
 
@@ -32,6 +32,8 @@ TEST(Site, AnErrorNamesTheLine) {
         std::pair("GPUGUARD_LIMT=8G", "did you mean GPUGUARD_LIMIT"), std::pair("GROWTH=off", "twice"),
         std::pair("LIMIT=", "no value"), std::pair("LIMIT=\"\" # 8G", "no value"),
         std::pair("LIMIT= JOB=x", "no value"), std::pair("JOB=x; LIMIT=8G", "line of its own"),
+        std::pair("LIMIT=0=2G; 1=4G", "line of its own"),
+        std::pair("LIMIT=0=2G ;GPU-ab12=4G", "line of its own"),
         std::pair("EXEMPT=ops,LIMIT=8G", "line of its own"),
         std::pair("EXEMPT=\"ops LIMIT=8G", "line of its own"), std::pair("EXEMPT=ops // not 1007", "comment"),
         std::pair("EXEMPT=ops (not 1007)", "comment"), std::pair("EXEMPT=ops#not 1007", "comment"),

@@ -12,7 +12,7 @@
 #include <thread>
 
 #include "diagnosis/diagnose.h"
-#include "policy/text.h"
+#include "policy/base/text.h"
 #include "tools/cli/commands.h"
 #include "tools/cli/launch.h"
 #include "tools/cli/terminal.h"

@@ -5,8 +5,8 @@
 #include <algorithm>
 #include <map>
 
-#include "policy/files.h"
-#include "policy/site.h"
+#include "policy/base/files.h"
+#include "policy/settings/site.h"
 
 namespace gpuguard::cli {
 

@@ -5,7 +5,7 @@
 
 #include <cstring>
 
-#include "policy/text.h"
+#include "policy/base/text.h"
 #include "tools/cli/commands.h"
 #include "tools/cli/installation.h"
 

@@ -1,7 +1,7 @@
 #include <CLI/CLI.hpp>
 #include <cstdio>
 
-#include "policy/text.h"
+#include "policy/base/text.h"
 #include "tools/cli/commands.h"
 
 namespace {

@@ -7,7 +7,7 @@
 #include <map>
 #include <nlohmann/json.hpp>
 
-#include "policy/text.h"
+#include "policy/base/text.h"
 #include "tools/cli/commands.h"
 #include "tools/cli/jobs.h"
 

@@ -10,9 +10,9 @@
 #include "policy/accounts/ancestry.h"
 #include "policy/accounts/chain.h"
 #include "policy/accounts/recall.h"
-#include "policy/files.h"
-#include "policy/site.h"
-#include "policy/text.h"
+#include "policy/base/files.h"
+#include "policy/base/text.h"
+#include "policy/settings/site.h"
 #include "tools/cli/commands.h"
 
 namespace gpuguard::cli {
@@ -23,8 +23,9 @@ Launch this_launch() { return own_launch({&program_invocation_name, 1}, environ)
 // Variables that were set for this very command are its defaults. Those of a process further up are a job.
 Lineage jobs_around() {
   Lineage lineage = find_lineage(this_launch());
-  recall_own_run(lineage);
   const Job& tree = lineage.tree;
+  if (tree.set_by == getpid() && tree.settings.name.empty()) std::erase(lineage.enclosing, tree);
+  recall_own_run(lineage);
   if (tree.set_by != getpid() || lower_case(tree.settings.scope) == "user" || schedulers_job(environ))
     lineage.enclose_in_own_jobs(environ);
   return lineage;
@@ -63,12 +64,12 @@ void record(Chain chain) {
 
 void begin_job(const std::map<std::string, std::string>& flags, const std::string& program) {
   Lineage lineage = jobs_around();
+  if (lineage.tree.settings.name.empty()) unsetenv("GPUGUARD_JOB");
   for (const Job& outer : lineage.enclosing) drop_settings_of(outer);
   for (const auto& [name, value] : flags) setenv(name.c_str(), value.c_str(), 1);
   Settings settings = load_settings(environ, account_name);
   const std::string label = fmt::format("{:.24}", file_name(program));
-  if (settings.job.empty())
-    setenv("GPUGUARD_JOB", fmt::format("{}-{:06x}", label, std::random_device()() & 0xffffffU).c_str(), 1);
+  if (settings.job.empty()) setenv("GPUGUARD_JOB", made_up_name(label, std::random_device()()).c_str(), 1);
 
   const Launch own = this_launch();
   lineage.tree = {.id = id_of(own),

@@ -9,8 +9,8 @@
 
 #include <cstring>
 
-#include "policy/files.h"
-#include "policy/text.h"
+#include "policy/base/files.h"
+#include "policy/base/text.h"
 #include "tools/cli/commands.h"
 #include "tools/cli/installation.h"
 

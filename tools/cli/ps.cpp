@@ -2,7 +2,7 @@
 
 #include <nlohmann/json.hpp>
 
-#include "policy/text.h"
+#include "policy/base/text.h"
 #include "tools/cli/commands.h"
 #include "tools/cli/jobs.h"
 #include "tools/cli/terminal.h"

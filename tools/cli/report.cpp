@@ -5,9 +5,10 @@
 #include <cstdio>
 #include <filesystem>
 #include <fstream>
+#include <optional>
 
-#include "policy/text.h"
-#include "policy/trace_format.h"
+#include "policy/base/text.h"
+#include "policy/memory/trace_format.h"
 #include "tools/cli/commands.h"
 #include "tools/report/page.h"
 #include "tools/report/perfetto.h"

@@ -1,7 +1,7 @@
 #include <fmt/format.h>
 
-#include "policy/settings.h"
-#include "policy/text.h"
+#include "policy/base/text.h"
+#include "policy/settings/settings.h"
 #include "tools/cli/commands.h"
 #include "tools/cli/launch.h"
 #include "tools/cli/new_job.h"

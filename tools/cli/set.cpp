@@ -6,8 +6,8 @@
 
 #include "diagnosis/probes/probes.h"
 #include "policy/accounts/chain.h"
-#include "policy/site.h"
-#include "policy/text.h"
+#include "policy/base/text.h"
+#include "policy/settings/site.h"
 #include "tools/cli/commands.h"
 #include "tools/cli/jobs.h"
 

@@ -9,8 +9,8 @@
 
 #include "diagnosis/probes/probes.h"
 #include "policy/accounts/chain.h"
-#include "policy/glibc.h"
-#include "policy/text.h"
+#include "policy/base/glibc.h"
+#include "policy/base/text.h"
 #include "tools/cli/commands.h"
 #include "tools/cli/jobs.h"
 #include "tools/cli/terminal.h"

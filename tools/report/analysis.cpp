@@ -2,8 +2,8 @@
 
 #include <fmt/format.h>
 
-#include "policy/text.h"
-#include "policy/trace_format.h"
+#include "policy/base/text.h"
+#include "policy/memory/trace_format.h"
 
 namespace gpuguard::report {
 namespace {

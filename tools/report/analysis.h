@@ -5,7 +5,7 @@
 #include <map>
 #include <unordered_map>
 
-#include "policy/flat_map.h"
+#include "policy/base/flat_map.h"
 #include "tools/report/records.h"
 #include "tools/report/timeline.h"
 

@@ -4,8 +4,8 @@
 
 #include <array>
 
-#include "policy/files.h"
-#include "policy/text.h"
+#include "policy/base/files.h"
+#include "policy/base/text.h"
 #include "tools/report/summary.h"
 
 namespace gpuguard::report {

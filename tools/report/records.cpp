@@ -9,7 +9,7 @@
 #include <nlohmann/json.hpp>
 #include <queue>
 
-#include "policy/text.h"
+#include "policy/base/text.h"
 
 namespace gpuguard::report {
 namespace {

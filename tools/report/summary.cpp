@@ -4,7 +4,7 @@
 
 #include <set>
 
-#include "policy/text.h"
+#include "policy/base/text.h"
 
 namespace gpuguard::report {
 namespace {

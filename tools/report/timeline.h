@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <vector>
 
-#include "policy/bytes.h"
+#include "policy/base/bytes.h"
 
 namespace gpuguard::report {
 

@@ -1,0 +1,153 @@
+// What one card's limit has been spent on. Not synchronised: the caller holds a lock.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <atomic>
+
+#include "policy/accounts/share.h"
+#include "policy/base/bytes.h"
+#include "policy/memory/kind.h"
+
+namespace gpuguard {
+
+class Budget {
+ public:
+  explicit Budget(Bytes limit) : limit_(limit) {}
+
+  // From now on the limits are those of the share's accounts, and other processes spend them too.
+  void share_through(ledger::Share& share) {
+    share_ = &share;
+    follow_limit();
+  }
+
+  // This alone is safe to read without the lock.
+  [[nodiscard]] const std::atomic<Bytes>& published_limit() const { return limit_; }
+
+  [[nodiscard]] Bytes limit() const { return limit_.load(std::memory_order_relaxed); }
+  [[nodiscard]] Bytes peak() const { return peak_; }
+
+  [[nodiscard]] Bytes held(Kind kind) const { return by_kind_[static_cast<std::size_t>(kind)]; }
+  // The charges that NVML's figure for a process includes, implicit memory aside.
+  [[nodiscard]] Bytes resident() const {
+    return held(Kind::linear) + held(Kind::array) + held(Kind::pool) + held(Kind::mapped) + held(Kind::graph);
+  }
+  // Set aside for driver calls that are under way.
+  [[nodiscard]] Bytes in_transit() const { return in_transit_; }
+  [[nodiscard]] Bytes used() const { return held_ + in_transit_; }
+  // Everything ever reserved or charged. Two readings bound what was taken between them.
+  [[nodiscard]] Bytes turnover() const { return turnover_; }
+
+  // These four look at the ledger.
+  void follow_limit() {
+    if (share_ != nullptr) limit_.store(share_->limit(), std::memory_order_relaxed);
+  }
+  // Where a wider account leaves less than the smallest limit does, the difference counts as used.
+  Bytes used_by_job(bool forgets_the_dead = false) {
+    if (share_ == nullptr) return used();
+    if (forgets_the_dead) share_->sweep_if_stale();
+    const ledger::Balance tightest = share_->tightest();
+    follow_limit();
+    return used() + minus(tightest.others, minus(tightest.limit, limit()));
+  }
+  Bytes remaining() {
+    const Bytes spent = used_by_job();
+    return minus(limit(), spent);
+  }
+  bool is_overdrawn() {
+    const Bytes spent = used_by_job();
+    return spent > limit();
+  }
+
+  [[nodiscard]] bool try_reserve(Bytes size) {
+    if (!try_cover(size)) return false;
+    in_transit_ += size;
+    turnover_ += size;
+    return true;
+  }
+
+  // A context may pass the limit of an account that holds nothing yet. See Share for the margin.
+  [[nodiscard]] bool try_reserve_context(Bytes size, Bytes margin) {
+    if (!share_->try_raise_for_context(plus(used(), size), margin)) return false;
+    in_transit_ += size;
+    turnover_ += size;
+    return true;
+  }
+
+  // Turns a reservation into a charge for memory that is already taken, so it may pass the limit.
+  void settle(Bytes reserved, Kind kind, Bytes size) {
+    in_transit_ -= reserved;
+    charge(kind, size);
+  }
+
+  void cancel(Bytes reserved) {
+    in_transit_ -= reserved;
+    publish();
+  }
+
+  // Turns a reservation into a charge, unless the charge is larger and the difference does not fit.
+  [[nodiscard]] bool try_settle(Bytes reserved, Kind kind, Bytes size) {
+    if (!try_cover(minus(size, reserved))) return false;
+    in_transit_ -= reserved;
+    turnover_ -= std::min(reserved, size);
+    add(kind, size);
+    // Most small allocations cost nothing. Keeping their block claimed spares the ledger two writes for each.
+    publish(size == 0 ? kMostSpare : 0);
+    return true;
+  }
+
+  // For memory that is already taken, so it may pass the limit.
+  void charge(Kind kind, Bytes size) { correct(kind, 0, size); }
+  void refund(Kind kind, Bytes size) { correct(kind, size, 0); }
+
+  // Replaces a charge of `before` by one of `now`.
+  void correct(Kind kind, Bytes before, Bytes now) {
+    subtract(kind, minus(before, now));
+    add(kind, minus(now, before));
+    publish();
+  }
+
+  // Turns a charge back into a reservation, to be cancelled once the driver has freed the memory.
+  void unsettle(Kind kind, Bytes size) {
+    subtract(kind, size);
+    in_transit_ += size;
+  }
+
+ private:
+  static constexpr Bytes kMostSpare = 4 * kMiB;
+
+  bool try_cover(Bytes more) {
+    const Bytes needed = plus(used(), more);
+    if (more == 0) return true;
+    if (share_ == nullptr) return needed <= limit();
+    follow_limit();
+    return needed <= limit() && (needed <= share_->held() || share_->try_raise(needed));
+  }
+
+  void publish(Bytes spare = 0) {
+    if (share_ == nullptr || (share_->held() >= used() && share_->held() - used() <= spare)) return;
+    share_->set(used());
+  }
+
+  void add(Kind kind, Bytes size) {
+    by_kind_[static_cast<std::size_t>(kind)] += size;
+    held_ += size;
+    turnover_ += size;
+    peak_ = std::max(peak_, held_);
+  }
+
+  void subtract(Kind kind, Bytes size) {
+    by_kind_[static_cast<std::size_t>(kind)] -= size;
+    held_ -= size;
+  }
+
+  std::atomic<Bytes> limit_;
+  ledger::Share* share_ = nullptr;
+  Bytes held_ = 0;
+  Bytes in_transit_ = 0;
+  Bytes turnover_ = 0;
+  Bytes peak_ = 0;
+  std::array<Bytes, kKindNames.size()> by_kind_{};
+};
+
+}  // namespace gpuguard

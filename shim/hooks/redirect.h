@@ -1,0 +1,47 @@
+// Catches lookups that go past our exports, by rewriting the symbol tables in which they end.
+//
+// glibc's table comes first: once its dlopen and dlsym lead to us, a deep-bound library is like any other.
+// The driver's and NVML's are rewritten only where that is not enough, and only after the program has loaded
+// them. Nothing here loads a library or reads a setting. Each function may clear dlerror.
+#pragma once
+
+#include <link.h>
+
+#include <atomic>
+
+#include "shim/system/real_loader.h"
+
+namespace gpuguard {
+
+// In rising order.
+enum class Bypass {
+  none,
+  linking,  // A library that is linked to the driver may bind straight to it.
+  lookups,  // Any lookup may.
+};
+
+inline constinit std::atomic<Bypass> known_bypass = Bypass::none;
+inline constinit std::atomic<bool> has_made_namespace = false;
+
+void redirect_glibc();
+
+// From now on, the base namespace's driver and NVML are redirected as this bypass needs.
+void expect(Bypass bypass);
+
+// A library is about to be opened in the base namespace.
+void expect_load();
+
+void redirect_new_libraries(void* handle);
+
+// dlopen is entered by a jump, so we never see it return. A lookup on `handle` comes before any call.
+inline void before_lookup(void* handle) {
+  if (known_bypass.load(std::memory_order_relaxed) != Bypass::none ||
+      has_made_namespace.load(std::memory_order_relaxed)) [[unlikely]] {
+    redirect_new_libraries(handle);
+  }
+}
+
+// Likewise, for a call to the dlsym of another namespace's glibc. Returns that dlsym.
+Dlsym before_lookup_in(Lmid_t namespace_id);
+
+}  // namespace gpuguard

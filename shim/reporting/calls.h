@@ -1,0 +1,47 @@
+// Logs hooked calls: each one at level debug, and otherwise the failures that stop a program from starting.
+#pragma once
+
+#include <initializer_list>
+#include <optional>
+#include <vector>
+
+#include "shim/reporting/explain.h"
+
+namespace gpuguard {
+
+// Made for each start-up call, to keep what happens inside it until its own result is known. cuDNN and cuBLAS
+// hide failed driver calls behind a code of their own, but may also recover, so those are shown only if the
+// outer call fails.
+class StartupNotes {
+ public:
+  explicit StartupNotes(const Hook& hook);
+  StartupNotes(const StartupNotes&) = delete;
+  StartupNotes& operator=(const StartupNotes&) = delete;
+  ~StartupNotes();
+
+  // Those of the start-up calls that this thread is inside, or null: the first, and the last that is a
+  // library's.
+  static StartupNotes* outermost();
+  static StartupNotes* of_library();
+
+  std::vector<Entry> inner_failures;
+  int last_inner_code = 0;
+  std::optional<Bytes> refusing_limit;
+  Bytes awaited = 0;  // in vain, under GPUGUARD_WAIT
+
+ private:
+  const Hook& hook_;
+  StartupNotes* outer_;
+};
+
+// A hooked call that has returned.
+struct CallEnded {
+  const Hook& hook;
+  const void* real;
+  int code;
+  std::initializer_list<Argument> arguments;
+};
+
+void log_call(const CallEnded& call, Log& log, Explainer& explainer) noexcept;
+
+}  // namespace gpuguard

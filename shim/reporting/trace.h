@@ -1,0 +1,49 @@
+// GPUGUARD_TRACE: a line for each allocation, free, refusal and failure. docs/trace.md has the format.
+#pragma once
+
+#include <set>
+
+#include "shim/reporting/calls.h"
+#include "shim/reporting/trace_file.h"
+#include "shim/tracking/trackers.h"
+
+namespace gpuguard {
+
+class Trace {
+ public:
+  Trace(std::string path, const Account& job, Trackers& trackers, Log& log);
+
+  // After each hooked call, on the thread that made it.
+  void write(const Hook& hook, std::span<const Event> events) noexcept;
+  void write_failure(const CallEnded& call) noexcept;
+  // It allocates nothing, since a signal handler may have called exit.
+  void finish() noexcept;
+
+ private:
+  // What the trace has last said of a card.
+  struct CardState {
+    bool is_introduced = false;
+    Bytes used = 0;
+    Bytes limit = 0;
+    std::size_t other_holders = 0;
+  };
+  struct Stacks {
+    FlatMap<std::uint64_t, std::uint64_t> ids;  // by a hash of the raw frames
+    std::set<std::uint64_t> written;
+  };
+
+  void write_changes(const Hook& hook, std::span<const Event> events);
+  bool update(Card& card, CardState& state, bool has_changes, std::string& lines);
+  void append(const std::string& lines);
+  std::uint64_t stack_id();
+  [[nodiscard]] std::string line_of(const char* event, Fields fields) const;
+
+  Trackers& trackers_;
+  Log& log_;
+  const std::uint64_t process_;
+  TraceFile file_;
+  Guarded<FlatMap<const Card*, CardState>> cards_;  // It is taken before the trackers' lock.
+  Guarded<Stacks> stacks_;
+};
+
+}  // namespace gpuguard

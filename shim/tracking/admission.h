@@ -1,0 +1,77 @@
+// The one place that grants or refuses memory.
+#pragma once
+
+#include <functional>
+
+#include "shim/tracking/meter.h"
+
+namespace gpuguard {
+
+// Something that may free memory on a card, or show that some has been freed.
+using WayToMakeRoom = std::function<void(Card& card, const HandlesHeld& held, Outbox& events)>;
+
+// A call that takes memory.
+template <class Estimate, class Take, class Settle, class Undo>
+struct Request {
+  Card& card;
+  const Bytes& size;  // as the program asked for it. A graph's is known only once it has been uploaded.
+  Estimate estimate;  // gives a Cost, under the lock
+  Take take;          // calls the driver
+  Settle settle;      // enters the result against a Reservation, or returns false if it cost more than fits
+  Undo undo;          // then gives it back
+};
+template <class... Steps>
+Request(Card&, const Bytes&, Steps...) -> Request<Steps...>;
+
+class Admission {
+ public:
+  // `ways` are tried in order, before each refusal.
+  Admission(Trackers& trackers, Meter& meter, std::vector<WayToMakeRoom> ways)
+      : trackers_(trackers), meter_(meter), ways_(std::move(ways)) {}
+
+  // Reserves, calls the driver with no lock held, and then settles or rolls back. `held` is for a caller that
+  // holds the handles already, and has measured.
+  CUresult admit(auto request, Outbox& events, const HandlesHeld* held = nullptr) {
+    Card& card = request.card;
+    if (held == nullptr) meter_.measure_if_due(card, events);
+    for (bool has_made_room = false;; has_made_room = true) {
+      if (Reservation reservation{trackers_.lock, card, request.estimate}) [[likely]] {
+        if (const CUresult result = request.take(); result != CUDA_SUCCESS) return result;
+        try {
+          if (request.settle(reservation)) [[likely]]
+            return CUDA_SUCCESS;
+        } catch (const std::exception&) {  // With no host memory to record it in, it must not be kept.
+          request.undo();
+          throw;
+        }
+        request.undo();
+      }
+      // Searches for a workspace ask for such sizes, and should not cost the program its pools.
+      if (has_made_room || request.size > card.limit()) return refuse(card, request.size, events);
+      make_room(card, events, held);
+    }
+  }
+
+  void make_room(Card& card, Outbox& events, const HandlesHeld* held = nullptr);
+
+  // These two name the account that binds. Only their code makes frameworks drop their caches and try again.
+  CUresult refuse(Card& card, Bytes requested, Outbox& events);
+  CUresult refuse_context(Card& card, Outbox& events);
+
+ private:
+  Trackers& trackers_;
+  Meter& meter_;
+  const std::vector<WayToMakeRoom> ways_;
+};
+
+// The trackers, with the two parts that work across all of them.
+struct Tracking : Trackers {
+  Tracking(Cuda& calls, const Settings& settings, const Chain& chain,
+           std::vector<WayToMakeRoom> (*ways)(Trackers&, Meter&))
+      : Trackers(calls, settings, chain), admission(*this, meter, ways(*this, meter)) {}
+
+  Meter meter{*this};
+  Admission admission;
+};
+
+}  // namespace gpuguard

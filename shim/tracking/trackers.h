@@ -1,0 +1,62 @@
+// This process's record of the device memory that it holds. Each tracker owns one kind of state.
+#pragma once
+
+#include "shim/tracking/mappings.h"
+#include "shim/tracking/queued_frees.h"
+
+namespace gpuguard {
+
+struct Trackers {
+  Trackers(Cuda& calls, const Settings& settings, const Chain& chain)
+      : cuda(calls), accounts(cuda, settings, chain), cards(lock, cuda, accounts, settings) {}
+
+  // The one way to give memory back. Its record leaves `tracker` before the driver is asked, since another
+  // thread can be given the same address or handle at once. Its charge goes only afterwards.
+  CUresult free_or_restore(auto& tracker, const auto& what, Outbox& events, auto free) {
+    auto leaving = [&] {
+      const Locked locked(lock);
+      auto taken = tracker.take_out(what, locked, events);
+      if (taken.needs_finish()) ++cards.releases_under_way(locked);
+      return taken;
+    }();
+    const CUresult result = free();
+    if (result == CUDA_SUCCESS && !leaving.needs_finish()) return result;
+    const Locked locked(lock);
+    if (leaving.needs_finish()) --cards.releases_under_way(locked);
+    result == CUDA_SUCCESS ? tracker.finish(leaving, locked, events)
+                           : tracker.put_back(leaving, locked, events);
+    return result;
+  }
+
+  Cuda& cuda;
+  std::mutex handles;  // See HandlesHeld.
+  // One lock for every tracker, so that a charge and its record change together. It is never held across a
+  // call to the driver, the loader or the log.
+  SpinLock lock;
+
+  Accounts accounts;
+  Cards cards;
+  Pools pools{lock, cuda};
+  Allocations allocations{cards, pools};
+  Mappings mappings{cards};
+  Contexts contexts;
+  ImplicitMemory implicit;
+  Captures captures;
+  QueuedFrees queued_frees{lock, cuda, allocations, implicit, captures};
+};
+
+// Tells the meter, for as long as it lives, that the card may have freed what is still charged.
+class ReleaseUnderWay {
+ public:
+  explicit ReleaseUnderWay(Trackers& trackers) : trackers_(trackers) { count(1); }
+  ReleaseUnderWay(const ReleaseUnderWay&) = delete;
+  ReleaseUnderWay& operator=(const ReleaseUnderWay&) = delete;
+  ~ReleaseUnderWay() { count(-1); }
+
+ private:
+  void count(int change) { trackers_.cards.releases_under_way(Locked(trackers_.lock)) += change; }
+
+  Trackers& trackers_;
+};
+
+}  // namespace gpuguard
