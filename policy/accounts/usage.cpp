@@ -52,11 +52,16 @@ void add_holders(const Ledger& ledger, ByAccountAndCard& all) {
   });
 }
 
-// With no card to go by, only a plain size can be shown as the limit.
-Bytes plain_limit_of(const Ledger& ledger, const Run& run) {
+Settings first_settings_of(const Run& run) {
+  const JobSettings typed = Lineage::parse(run.marker.text()).value_or(Lineage{}).tree.settings;
   Settings first;
-  if (const auto lineage = Lineage::parse(run.marker.text()))
-    apply_setting("GPUGUARD_LIMIT", lineage->tree.settings.limit, first);
+  apply_setting("GPUGUARD_LIMIT", typed.limit, first);
+  apply_setting("GPUGUARD_SCOPE", typed.scope, first);
+  return first;
+}
+
+// With no card to go by, only a plain size can be shown as the limit.
+Bytes plain_limit_of(const Ledger& ledger, const Run& run, const Settings& first) {
   const auto resizes = ledger.resizes_of(run.account, run.since_ns);
   return (resizes.empty() ? first.limit : resizes.back()).plain_size().value_or(kUnlimited);
 }
@@ -67,10 +72,13 @@ void add_jobs_without_cards(const Ledger& ledger, Key state_folder, ByAccountAnd
     return run.state_folder == state_folder && (next == all.end() || next->first.first != run.account);
   };
   ledger->runs.for_each(is_missing, [&](RowId, const Run& run) {
+    const Settings first = first_settings_of(run);
+    // Each of its processes will be a job by itself, so a resize of the run would reach none of them.
+    if (first.scope == Scope::process) return;
     all[{run.account, kNoCard}] = {.uid = ledger.uid(),
                                    .account = run.account,
                                    .job = run.label.text(),
-                                   .limit = plain_limit_of(ledger, run)};
+                                   .limit = plain_limit_of(ledger, run, first)};
   });
 }
 

@@ -61,7 +61,7 @@ class Library {
   // Null if the library is missing, or lacks the name.
   [[nodiscard]] void* find(const char* name) const;
 
-  // For our own calls. A preload behind us sees them as it sees the program's, so its books stay right.
+  // For our own calls. A preload behind us sees them as it sees the program's, so its own count stays right.
   template <class Function>
   [[nodiscard]] Function* function(const char* name) const {
     return reinterpret_cast<Function*>(find_through_preloads(name));

@@ -17,8 +17,8 @@ ArrayRegion region_of(const CUarrayMapInfo& change) {
 
 }  // namespace
 
-void Mappings::drop(Memory memory, const Locked& locked,
-                    Outbox& events) {  // NOLINT(*value-param): it ends here
+// NOLINTNEXTLINE(*value-param): the caller's reference ends here
+void Mappings::drop(Memory memory, const Locked& locked, Outbox& events) {
   if (memory.use_count() != 1) return;
   const auto [card, kind, size, serial] = *memory;
   card->budget(locked).refund(kind, size);

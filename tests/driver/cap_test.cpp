@@ -39,7 +39,7 @@ class Cap : public Card {
   bool touches_managed_ = false;
 };
 
-// The second parameter is the simulated machine's traits. Without NVML nothing corrects the books.
+// The second parameter is the simulated machine's traits. Without NVML nothing corrects the count.
 class EachPath : public Cap, public testing::WithParamInterface<std::tuple<Path, std::string>> {};
 
 TEST_P(EachPath, HoldsIsUsableAndComesBack) {

@@ -1,4 +1,4 @@
-// What the simulator and the books assume of a card, with no policy in force. On a GPU, a failure here is a
+// What the simulator and gpuguard assume of a card, with no policy in force. On a GPU, a failure here is a
 // fault in those assumptions. Lines that start with "fact:" go into the hardware report.
 #include <chrono>
 

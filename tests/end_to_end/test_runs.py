@@ -318,3 +318,8 @@ def test_a_child_of_another_user_keeps_the_limit_and_says_that_it_is_alone(machi
     result = machine.run([COMMAND, "run", "--limit=2G", "--", *child])
     assert result.words == ["0", "2"]
     assert "another user or IPC namespace" in result.err
+
+
+def test_a_run_that_makes_each_process_a_job_is_not_listed_as_one_itself(machine):
+    machine.worker(run("--limit=8G", "--scope=process"))("start()")
+    assert [job["used"] for job in machine.jobs()] == [300 * MIB]
