@@ -50,6 +50,16 @@ TEST_F(Shares, OfRacersThatDoNotAllFitExactlyOneWins) {
   for (Share& share : shares_) runners.emplace_back(race, std::ref(share));
 }
 
+TEST_F(Shares, ARivalThatIsStoppedInMidClaimCountsAsHavingWon) {
+  Holding stopped = chain_.holding_on(key_of_card({0, "GPU-aa"}), ledger_);
+  stopped.claim = {.bytes = 60 * kMiB, .is_pending = 1, .is_guess = 0};
+  ASSERT_TRUE(ledger_.insert(ledger_->holdings, stopped));
+  Share& share = join();
+  // Were it waited for each time, these would take a day.
+  for (int i = 0; i < 1'000'000; ++i) ASSERT_FALSE(share.try_raise(41 * kMiB));
+  EXPECT_TRUE(share.try_raise(40 * kMiB));
+}
+
 TEST_F(Shares, ACardIsJoinedOnlyWhenItIsUsed) {
   Share& share = join();
   const Key folder = chain_.innermost_job().state_folder;
