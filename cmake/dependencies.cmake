@@ -28,7 +28,8 @@ target_compile_definitions(headers::fmt INTERFACE FMT_HEADER_ONLY
   FMT_STATIC_THOUSANDS_SEPARATOR=',')
 find_headers(spdlog spdlog/logger.h)
 target_link_libraries(headers::spdlog INTERFACE headers::fmt)
-target_compile_definitions(headers::spdlog INTERFACE SPDLOG_FMT_EXTERNAL SPDLOG_NO_THREAD_ID SPDLOG_NO_TLS)
+target_compile_definitions(headers::spdlog INTERFACE SPDLOG_FMT_EXTERNAL SPDLOG_NO_THREAD_ID SPDLOG_NO_TLS
+  [[SPDLOG_LEVEL_NAMES={"trace","debug","info","warn","error","critical","off"}]])
 find_headers(json nlohmann/json.hpp)
 find_headers(robin_map tsl/robin_map.h)
 find_headers(cli11 CLI/CLI.hpp)

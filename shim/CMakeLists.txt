@@ -8,13 +8,13 @@ file(GENERATE OUTPUT driver_error_names.inc CONTENT "${error_cases}\n")
 add_library(shim_core OBJECT
   system/environment.cpp system/image.cpp system/libraries.cpp system/namespaces.cpp system/output.cpp
   system/python_stack.cpp system/real_loader.cpp system/spare_stack.cpp system/stack.cpp
-  cuda/array_size.cpp cuda/cuda.cpp cuda/error_names.cpp cuda/nvml_reader.cpp
+  cuda/array_size.cpp cuda/cuda.cpp cuda/error_names.cpp
   tracking/accounts.cpp tracking/admission.cpp tracking/allocations.cpp tracking/cards.cpp
   tracking/context_lifecycle.cpp tracking/context_size.cpp tracking/implicit_memory.cpp tracking/mappings.cpp
   tracking/meter.cpp tracking/nvml_view.cpp tracking/pools.cpp tracking/queued_frees.cpp
   placement/paging.cpp placement/waiting.cpp
   reporting/at_exit.cpp reporting/calls.cpp reporting/explain.cpp reporting/history.cpp reporting/log.cpp
-  reporting/observers.cpp reporting/render.cpp reporting/reporter.cpp reporting/trace.cpp reporting/trace_file.cpp
+  reporting/observers.cpp reporting/json_members.cpp reporting/reporter.cpp reporting/trace.cpp reporting/trace_file.cpp
   session/growth.cpp hooks/holes.cpp hooks/hooks.cpp session/lineage.cpp hooks/resolver.cpp session/session.cpp)
 target_compile_definitions(shim_core PUBLIC ${GPUGUARD_EVERY_ABI})
 target_include_directories(shim_core PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
@@ -26,9 +26,11 @@ add_library(gpuguard SHARED
 target_link_libraries(gpuguard PRIVATE shim_core)
 target_link_options(gpuguard PRIVATE -static-libstdc++ -static-libgcc
   LINKER:--exclude-libs,ALL LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map
+  LINKER:-T,${CMAKE_CURRENT_SOURCE_DIR}/load_order.ld
   LINKER:--gc-sections LINKER:--as-needed LINKER:-Bsymbolic-functions LINKER:-z,defs LINKER:-z,nodelete)
 set_target_properties(shim_core gpuguard PROPERTIES CXX_VISIBILITY_PRESET hidden)
-set_target_properties(gpuguard PROPERTIES LINK_DEPENDS ${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
+set_target_properties(gpuguard PROPERTIES LINK_DEPENDS
+  "${CMAKE_CURRENT_SOURCE_DIR}/exports.map;${CMAKE_CURRENT_SOURCE_DIR}/load_order.ld")
 
 if(unwind_LIBRARY)
   configure_file(${unwind_LIBRARY} ${CMAKE_LIBRARY_OUTPUT_DIRECTORY}/gpuguard/libunwind.so.8 COPYONLY)

@@ -1,16 +1,16 @@
 #include "policy/accounts/share.h"
 
-#include <sched.h>
-
 #include <algorithm>
 #include <bit>
 
-#include "policy/base/clock.h"
 #include "policy/base/uncancellable.h"
 
 namespace gpuguard::ledger {
 namespace {
 
+// A rival that is running decides within a few looks. One that has lost its core is waited for by the caller,
+// with no lock held, and one that takes longer still has been stopped.
+constexpr int kMostLooks = 2000;
 constexpr std::int64_t kLongestContestMs = 100;
 // One that takes longer is stuck in the driver, and not worth waiting for.
 constexpr std::int64_t kLongestExitMs = 2000;
@@ -64,8 +64,7 @@ void Share::find_peers() {
     if (accounts == 0) return;
     const auto known =
         std::ranges::lower_bound(peers_, row.index, {}, [](const Peer& peer) { return peer.row.index; });
-    const bool is_known =
-        known != peers_.end() && known->row.index == row.index && known->row.state == row.state;
+    const bool is_known = known != peers_.end() && known->row == row;
     found.push_back(is_known ? *known : Peer{row, &holdings[row].claim, accounts});
   });
   peers_ = std::move(found);
@@ -109,12 +108,14 @@ Share::Rivals Share::survey() {
   follow_changes();
   Rivals rivals;
   for (Line& line : lines_) line.others = 0;
-  for (const Peer& peer : peers_) {
+  for (Peer& peer : peers_) {
     const Claim claim = atomically(*peer.claim);
     for (unsigned bits = peer.accounts; bits != 0; bits &= bits - 1)
       lines_[std::countr_zero(bits)].others += claim.bytes;
     rivals.is_one_guessing |= claim.is_guess != 0;
-    if (claim.is_pending != 0 && claim != peer.stuck_at)
+    if (claim == peer.stuck_at) continue;
+    peer.stuck_at = {};
+    if (claim.is_pending != 0)
       (peer.row.index < row_.index ? rivals.is_one_earlier : rivals.is_one_later) = true;
   }
   return rivals;
@@ -148,7 +149,7 @@ bool Share::contend(const Request& request) {
     own_.is_guess = before.is_guess;
     publish(before.bytes, false, std::memory_order_seq_cst);
   };
-  for (std::int64_t deadline_ms = 0;;) {
+  for (int looks = 0;;) {
     const Rivals rivals = survey();
     if (fits(request, before.bytes)) {
       if (own_.is_pending != 0) {
@@ -161,16 +162,23 @@ bool Share::contend(const Request& request) {
       continue;
     }
     if (!rivals.is_one_earlier && !rivals.is_one_later) break;
-    if (deadline_ms == 0) deadline_ms = coarse_time_ms() + kLongestContestMs;
-    if (coarse_time_ms() > deadline_ms) {
-      for (Peer& peer : peers_) peer.stuck_at = atomically(*peer.claim);
+    if (++looks > kMostLooks) {
+      stop_waiting_for_rivals();
       break;
     }
-    if (rivals.is_one_earlier) withdraw();
-    sched_yield();
+    if (rivals.is_one_earlier && own_.is_pending != 0) withdraw();
   }
   withdraw();
   return false;
+}
+
+void Share::stop_waiting_for_rivals() {
+  is_undecided_ = true;
+  for (Peer& peer : peers_) {
+    const Claim claim = atomically(*peer.claim);
+    if (claim.is_pending != 0 && std::exchange(peer.stuck_at, claim) != claim)
+      peer.stuck_since_ms = coarse_time_ms();
+  }
 }
 
 void Share::publish(Bytes size, bool is_pending, std::memory_order order) {
@@ -203,30 +211,37 @@ void Share::set(Bytes to) {
   if (!survey().is_one_guessing && own_.is_guess == 0) raise_peaks();
 }
 
-void Share::sweep() {
-  swept_ms_ = coarse_time_ms();
-  if (ledger_ == nullptr) return;
-  auto& holdings = (*ledger_)->holdings;
-  // A stray write of some program's may have hit this process's record.
-  if (holding_ != nullptr && !holdings.holds(row_)) read_ledger();
-  publish(own_.bytes, false, std::memory_order_release);
-  follow_changes();
-  if (peers_.empty()) return;
+void Sweep::run() {
   const Uncancellable uncancellable;
-  bool is_any_erased = false;
-  for (Peer& peer : peers_) {
-    if (atomically(*peer.claim).load().bytes == 0) continue;
-    const Life life = ledger_->life_of(holdings[peer.row]);
-    if (life == Life::exiting && peer.exiting_since_ms == 0) peer.exiting_since_ms = swept_ms_;
-    if (life == Life::gone) ledger_->erase(holdings, peer.row);
-    is_any_erased |= !holdings.holds(peer.row);
+  for (const RowId row : holders) {
+    const Life life = ledger->life_of((*ledger)->holdings[row]);
+    if (life == Life::exiting) exiting.push_back(row);
+    if (life == Life::gone) ledger->erase((*ledger)->holdings, row);
   }
-  if (is_any_erased) read_ledger();
 }
 
-void Share::sweep_if_stale() {
+Sweep Share::begin_sweep() {
+  swept_ms_ = coarse_time_ms();
+  Sweep sweep{ledger_};
+  if (ledger_ == nullptr) return sweep;
+  // A stray write of some program's may have hit this process's record.
+  if (holding_ != nullptr && !(*ledger_)->holdings.holds(row_)) read_ledger();
+  publish(own_.bytes, false, std::memory_order_release);
   follow_changes();
-  if (!peers_.empty() && swept_ms_ != coarse_time_ms()) sweep();
+  for (const Peer& peer : peers_) {
+    if (atomically(*peer.claim).load().bytes != 0) sweep.holders.push_back(peer.row);
+  }
+  return sweep;
+}
+
+void Share::end_sweep(const Sweep& sweep) {
+  bool is_any_erased = false;
+  for (Peer& peer : peers_) {
+    if (peer.exiting_since_ms == 0 && std::ranges::count(sweep.exiting, peer.row) > 0)
+      peer.exiting_since_ms = swept_ms_;
+    is_any_erased |= !(*ledger_)->holdings.holds(peer.row);
+  }
+  if (is_any_erased) read_ledger();
 }
 
 bool Share::is_room_in_doubt() {
@@ -234,7 +249,10 @@ bool Share::is_room_in_doubt() {
   const std::int64_t now_ms = coarse_time_ms();
   bool is_in_doubt = false;
   for (Peer& peer : peers_) {
-    const bool is_guessing = atomically(*peer.claim).load().is_guess != 0;
+    const Claim claim = atomically(*peer.claim);
+    is_in_doubt |=
+        claim.is_pending != 0 && claim == peer.stuck_at && now_ms - peer.stuck_since_ms < kLongestContestMs;
+    const bool is_guessing = claim.is_guess != 0;
     if (!is_guessing || peer.guessing_since_ms == 0) peer.guessing_since_ms = is_guessing ? now_ms : 0;
     is_in_doubt |= is_guessing && now_ms - peer.guessing_since_ms < kLongestGuessMs;
     is_in_doubt |= peer.exiting_since_ms != 0 && now_ms - peer.exiting_since_ms < kLongestExitMs;

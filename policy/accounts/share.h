@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "policy/accounts/chain.h"
+#include "policy/base/clock.h"
 
 namespace gpuguard::ledger {
 
@@ -23,6 +24,16 @@ struct Balance {
 };
 
 Key key_of_card(const CardName& card);
+
+// A look at whether some holders still live. It reads /proc, so it is run with no lock held.
+struct Sweep {
+  // Erases the records of those that have gone.
+  void run();
+
+  const Ledger* ledger;
+  std::vector<RowId> holders{};
+  std::vector<RowId> exiting{};
+};
 
 class Share {
  public:
@@ -42,20 +53,27 @@ class Share {
   // The account that has the least room left.
   Balance tightest();
 
-  // Raises this process's claim if it then fits every account. Of racing processes, exactly one wins.
+  // Raises this process's claim if it then fits every account. Of racing processes, at most one wins.
   [[nodiscard]] bool try_raise(Bytes to) { return contend({to, 0, false}); }
   // The same for a context, which may pass the limit of an account that holds nothing yet. A `margin` marks
   // its size as a guess, and must fit too.
   [[nodiscard]] bool try_raise_for_context(Bytes to, Bytes margin) { return contend({to, margin, true}); }
   void end_guess();
+  // Whether a raise has failed, since this was last asked, beside a rival that had yet to make up its mind.
+  [[nodiscard]] bool take_undecided() { return std::exchange(is_undecided_, false); }
 
   // For a lower claim, or for memory that is taken already.
   void set(Bytes to);
 
-  // Takes back what dead processes held.
-  void sweep();
-  void sweep_if_stale();
-  // Whether another process's claim is about to change: it is a recent guess, or that process is exiting.
+  // These two surround the run of a sweep, which takes back what dead processes held.
+  Sweep begin_sweep();
+  void end_sweep(const Sweep& sweep);
+  [[nodiscard]] bool is_sweep_due() {
+    follow_changes();
+    return !peers_.empty() && swept_ms_ != coarse_time_ms();
+  }
+  // Whether another process's claim is about to change: it is undecided or a recent guess, or that process is
+  // exiting.
   [[nodiscard]] bool is_room_in_doubt();
 
   // The account's other processes, largest first.
@@ -89,6 +107,7 @@ class Share {
     Claim* claim;
     unsigned accounts;  // a bit for each in the chain
     Claim stuck_at{};   // a pending claim that it was waited for in vain
+    std::int64_t stuck_since_ms = 0;
     std::int64_t exiting_since_ms = 0;
     std::int64_t guessing_since_ms = 0;
   };
@@ -124,6 +143,7 @@ class Share {
   Rivals survey();
   [[nodiscard]] bool fits(const Request& request, Bytes before) const;
   bool contend(const Request& request);
+  void stop_waiting_for_rivals();
   void publish(Bytes size, bool is_pending, std::memory_order order);
   void raise_peaks();
 
@@ -141,6 +161,7 @@ class Share {
   std::uint64_t changes_seen_ = 0;
   std::int64_t swept_ms_ = 0;
   bool is_left_out_ = false;
+  bool is_undecided_ = false;
 };
 
 }  // namespace gpuguard::ledger

@@ -39,6 +39,8 @@ struct alignas(8) RowState {
 struct RowId {
   std::size_t index;
   RowState state;
+
+  bool operator==(const RowId&) const = default;
 };
 
 template <class Record, std::size_t Size>

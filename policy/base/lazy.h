@@ -38,4 +38,14 @@ class Lazy {
   std::atomic<Value*> value_ = nullptr;
 };
 
+// The same, as a member of something that may be destroyed.
+template <class Value>
+class OwnedLazy : public Lazy<Value> {
+ public:
+  OwnedLazy() = default;
+  OwnedLazy(const OwnedLazy&) = delete;
+  OwnedLazy& operator=(const OwnedLazy&) = delete;
+  ~OwnedLazy() { delete this->peek(); }
+};
+
 }  // namespace gpuguard

@@ -7,13 +7,14 @@
 
 #include "policy/accounts/share.h"
 #include "policy/base/bytes.h"
+#include "policy/memory/blocks.h"
 #include "policy/memory/kind.h"
 
 namespace gpuguard {
 
 class Budget {
  public:
-  explicit Budget(Bytes limit) : limit_(limit) {}
+  explicit Budget(Bytes limit) : published_{limit} {}
 
   // From now on the limits are those of the share's accounts, and other processes spend them too.
   void share_through(ledger::Share& share) {
@@ -22,9 +23,13 @@ class Budget {
   }
 
   // This alone is safe to read without the lock.
-  [[nodiscard]] const std::atomic<Bytes>& published_limit() const { return limit_; }
+  struct Published {
+    std::atomic<Bytes> limit;
+    std::atomic<bool> has_spare_block = false;  // It is claimed in the ledger, and no call has it reserved.
+  };
+  [[nodiscard]] const Published& published() const { return published_; }
 
-  [[nodiscard]] Bytes limit() const { return limit_.load(std::memory_order_relaxed); }
+  [[nodiscard]] Bytes limit() const { return published_.limit.load(std::memory_order_relaxed); }
   [[nodiscard]] Bytes peak() const { return peak_; }
 
   [[nodiscard]] Bytes held(Kind kind) const { return by_kind_[static_cast<std::size_t>(kind)]; }
@@ -40,12 +45,11 @@ class Budget {
 
   // These four look at the ledger.
   void follow_limit() {
-    if (share_ != nullptr) limit_.store(share_->limit(), std::memory_order_relaxed);
+    if (share_ != nullptr) published_.limit.store(share_->limit(), std::memory_order_relaxed);
   }
   // Where a wider account leaves less than the smallest limit does, the difference counts as used.
-  Bytes used_by_job(bool forgets_the_dead = false) {
+  Bytes used_by_job() {
     if (share_ == nullptr) return used();
-    if (forgets_the_dead) share_->sweep_if_stale();
     const ledger::Balance tightest = share_->tightest();
     follow_limit();
     return used() + minus(tightest.others, minus(tightest.limit, limit()));
@@ -61,16 +65,14 @@ class Budget {
 
   [[nodiscard]] bool try_reserve(Bytes size) {
     if (!try_cover(size)) return false;
-    in_transit_ += size;
-    turnover_ += size;
+    set_aside(size);
     return true;
   }
 
   // A context may pass the limit of an account that holds nothing yet. See Share for the margin.
   [[nodiscard]] bool try_reserve_context(Bytes size, Bytes margin) {
     if (!share_->try_raise_for_context(plus(used(), size), margin)) return false;
-    in_transit_ += size;
-    turnover_ += size;
+    set_aside(size);
     return true;
   }
 
@@ -114,7 +116,7 @@ class Budget {
   }
 
  private:
-  static constexpr Bytes kMostSpare = 4 * kMiB;
+  static constexpr Bytes kMostSpare = 2 * kBlock;
 
   bool try_cover(Bytes more) {
     const Bytes needed = plus(used(), more);
@@ -124,9 +126,16 @@ class Budget {
     return needed <= limit() && (needed <= share_->held() || share_->try_raise(needed));
   }
 
+  void set_aside(Bytes size) {
+    in_transit_ += size;
+    turnover_ += size;
+    published_.has_spare_block.store(false, std::memory_order_relaxed);
+  }
+
   void publish(Bytes spare = 0) {
-    if (share_ == nullptr || (share_->held() >= used() && share_->held() - used() <= spare)) return;
-    share_->set(used());
+    if (share_ == nullptr) return;
+    if (share_->held() < used() || share_->held() - used() > spare) share_->set(used());
+    published_.has_spare_block.store(share_->held() >= used() + kBlock, std::memory_order_relaxed);
   }
 
   void add(Kind kind, Bytes size) {
@@ -141,7 +150,7 @@ class Budget {
     held_ -= size;
   }
 
-  std::atomic<Bytes> limit_;
+  Published published_;
   ledger::Share* share_ = nullptr;
   Bytes held_ = 0;
   Bytes in_transit_ = 0;

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include "shim/cuda/counted_copy.h"
+#include "shim/cuda/own_calls.h"
 
 namespace gpuguard {
 namespace {
@@ -29,6 +30,19 @@ Driver::Driver(Source source) : library_(source == kLoaded ? loaded_driver() : L
 bool answered(CUresult code) {
   if (code != CUDA_SUCCESS && !dooms_the_call(code)) throw OwnCallFailed(code);
   return code == CUDA_SUCCESS;
+}
+
+std::unique_ptr<NvmlCalls> Cuda::load_nvml() {
+  Library library = Library::load(kNvmlLibrary, counted_namespace(Api::nvml));
+  auto calls = std::make_unique<NvmlCalls>([&](const char* name) { return library.function<void>(name); });
+  library.pin();
+  return calls;
+}
+
+std::optional<Bytes> Cuda::free_memory(const std::string& uuid) {
+  const NvmlReader& reader = nvml();
+  const OwnCalls own(Api::nvml);
+  return reader.free_memory(uuid);
 }
 
 std::string Cuda::uuid_of(CUdevice device) {

@@ -4,9 +4,9 @@
 #include <exception>
 #include <optional>
 
+#include "diagnosis/nvml/reader.h"
 #include "policy/base/lazy.h"
 #include "shim/cuda/driver.h"
-#include "shim/cuda/nvml_reader.h"
 #include "shim/events/events.h"
 
 namespace gpuguard {
@@ -30,12 +30,17 @@ class Cuda {
   }
 
   const Driver& driver() { return driver_.get(); }
-  const NvmlCalls& nvml_calls() { return nvml_calls_.get(); }
+  const NvmlCalls& nvml_calls() {
+    return nvml_calls_.get(load_nvml, [](NvmlCalls&) {});
+  }
   // The first call starts NVML.
   const NvmlReader& nvml() {
     return nvml_.get([&] { return std::make_unique<NvmlReader>(nvml_calls()); }, [](NvmlReader&) {});
   }
   [[nodiscard]] bool has_started_nvml() const { return nvml_.peek() != nullptr; }
+
+  // By NVML, which needs no context.
+  std::optional<Bytes> free_memory(const std::string& uuid);
 
   // "" and 0 if the driver does not say.
   std::string uuid_of(CUdevice device);
@@ -57,9 +62,11 @@ class Cuda {
   bool is_capturing(CUstream stream);
 
  private:
-  Lazy<Driver> driver_;
-  Lazy<NvmlCalls> nvml_calls_;
-  Lazy<NvmlReader> nvml_;
+  static std::unique_ptr<NvmlCalls> load_nvml();
+
+  OwnedLazy<Driver> driver_;
+  OwnedLazy<NvmlCalls> nvml_calls_;
+  OwnedLazy<NvmlReader> nvml_;
 };
 
 // Makes a context current for as long as it lives. Null changes nothing.

@@ -3,6 +3,7 @@
 
 #include <cuda.h>
 
+#include "policy/base/optional_function.h"
 #include "shim/system/libraries.h"
 
 namespace gpuguard {
@@ -16,7 +17,7 @@ class Driver {
   explicit Driver(Source source = kLoaded);
 
 #define OWN_CALL(name) \
-  Optional<decltype(::name), CUDA_ERROR_NOT_SUPPORTED> name { library_, #name }
+  Optional<decltype(::name), CUDA_ERROR_NOT_SUPPORTED> name { library_.function<decltype(::name)>(#name) }
   OWN_CALL(cuArrayDestroy);
   OWN_CALL(cuCtxDestroy_v2);
   OWN_CALL(cuCtxFromGreenCtx);
@@ -35,6 +36,11 @@ class Driver {
   OWN_CALL(cuDevicePrimaryCtxGetState);
   OWN_CALL(cuDevicePrimaryCtxRelease);
   OWN_CALL(cuDeviceTotalMem_v2);
+  OWN_CALL(cuEventCreate);
+  OWN_CALL(cuEventDestroy_v2);
+  OWN_CALL(cuEventQuery);
+  OWN_CALL(cuEventRecord);
+  OWN_CALL(cuEventSynchronize);
   OWN_CALL(cuGraphExecDestroy);
   OWN_CALL(cuGraphUpload);
   OWN_CALL(cuGreenCtxDestroy);
@@ -43,6 +49,7 @@ class Driver {
   OWN_CALL(cuMemFree_v2);
   OWN_CALL(cuMemFreeAsync);
   OWN_CALL(cuMemFreeHost);
+  OWN_CALL(cuMemGetAddressRange_v2);
   OWN_CALL(cuMemGetInfo_v2);
   OWN_CALL(cuMemPoolGetAttribute);
   OWN_CALL(cuMemPoolTrimTo);

@@ -22,9 +22,9 @@ inline auto estimate_blocks(Tracking& tracking, const Card& card, Kind kind, Byt
   };
 }
 
-// `size_taken` is read once the driver has answered.
+// `size_taken` is read once the driver has answered. `is_packed` says that it surely shares a block.
 CUresult take_linear(const Call& call, Context* context, Kind kind, auto* address, Bytes size, auto take,
-                     auto size_taken) {
+                     auto size_taken, bool is_packed = false) {
   // The driver has its own answer to these.
   if (context == nullptr || address == nullptr || size == 0) return take();
   Tracking& tracking = call.tracking;
@@ -33,14 +33,15 @@ CUresult take_linear(const Call& call, Context* context, Kind kind, auto* addres
                                        Locked(tracking.lock), call.events);
   };
   const auto undo = [&] { give_back(call.driver(), std::exchange(*address, {})); };
-  return tracking.admission.admit(
-      Request{*context->card, size, estimate_blocks(tracking, *context->card, kind, size), take, settle,
-              undo},
-      call.events);
+  const Request request{*context->card, size,   estimate_blocks(tracking, *context->card, kind, size),
+                        take,           settle, undo};
+  return is_packed ? tracking.admission.admit_small(request, call.events)
+                   : tracking.admission.admit(request, call.events);
 }
 
 CUresult take_linear(const Call& call, Context* context, Kind kind, auto* address, Bytes size, auto take) {
-  return take_linear(call, context, kind, address, size, take, [size] { return size; });
+  return take_linear(
+      call, context, kind, address, size, take, [size] { return size; }, size <= kLargestPacked);
 }
 
 CUresult allocate(const Call& call, auto real, auto* address, auto size) {

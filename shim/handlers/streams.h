@@ -35,7 +35,7 @@ CUresult destroy_stream(const Call& call, auto real, CUstream stream) {
   expect_deferred_memory(call);
   {
     const HandlesHeld held(tracking.handles);
-    tracking.queued_frees.settle(held);
+    tracking.queued_frees.settle_before_destruction({stream, nullptr}, held);
     const Locked locked(tracking.lock);
     tracking.queued_frees.drop({stream, nullptr}, locked);
     if (tracking.captures.is_any_open()) tracking.captures.set(stream, false, nullptr, locked);

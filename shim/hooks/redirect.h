@@ -41,7 +41,7 @@ inline void before_lookup(void* handle) {
   }
 }
 
-// Likewise, for a call to the dlsym of another namespace's glibc. Returns that dlsym.
+// Redirects the libraries that another namespace has loaded since its last lookup. Returns its glibc's dlsym.
 Dlsym before_lookup_in(Lmid_t namespace_id);
 
 }  // namespace gpuguard

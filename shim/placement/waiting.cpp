@@ -21,7 +21,7 @@ Bytes needed_by(const Card& card) { return std::min(card.limit(), minus(card.fac
 
 // With no context, CUDA cannot tell.
 std::optional<Bytes> Waiting::free_on(const Card& card) {
-  if (!card.facts.is_integrated) return trackers_.cuda.nvml().free_memory(card.facts.name.uuid);
+  if (!card.facts.is_integrated) return trackers_.cuda.free_memory(card.facts.name.uuid);
   // This counts the cache that the kernel would give up.
   const auto available = value_after(read_file("/proc/meminfo").value_or(""), "MemAvailable:");
   return available ? std::optional(leading_number(*available) * kKiB) : std::nullopt;

@@ -59,7 +59,7 @@ bool Explainer::is_new(const std::string& cause) {
 void Explainer::add_unknown_cause(Entry& failure, const Incident& incident, const Diagnosis& diagnosis) {
   add_finding(failure, unknown_cause(incident, diagnosis));
   const auto fix = failure.notes.back();
-  failure.notes = {{"cause", "unknown"}};
+  failure.notes.pop_back();
   if (!is_new("unknown")) return;
   failure.notes.insert(failure.notes.end(), diagnosis.facts.begin(), diagnosis.facts.end());
   failure.notes.emplace_back("calls", fmt::format("{}", fmt::join(incident.recent_calls, ", ")));
@@ -89,19 +89,11 @@ Incident Explainer::completed(Incident incident) {
   return incident;
 }
 
-void add_finding(Entry& event, const diagnosis::Finding& finding) {
-  const char* certainty = finding.is_certain ? "certain" : "likely";
-  const auto cause =
-      fmt::format("{}{} ({})", finding.is_certain ? "" : "likely, ", finding.evidence, finding.cause);
-  event.notes.emplace_back(event.followers.empty() ? "cause" : "also", cause);
-  event.notes.emplace_back("fix", finding.fix);
-  event.followers.push_back({event.level,
-                             "diagnosis",
-                             cause,
-                             {{"cause", finding.cause},
-                              {"certainty", certainty},
-                              {"evidence", finding.evidence},
-                              {"fix", finding.fix}}});
+void add_finding(Entry& entry, const diagnosis::Finding& finding) {
+  Labelled notes = finding.notes();
+  if (!entry.findings.empty()) notes.front().first = "also";
+  entry.notes.insert(entry.notes.end(), notes.begin(), notes.end());
+  entry.findings.push_back(finding);
 }
 
 void Explainer::explain(Entry& failure, const Incident& incident) {
@@ -130,7 +122,7 @@ void Explainer::explain_problem(const std::string& headline, const Incident& inc
   for (const auto& finding : diagnosis.findings) {
     if (is_new(finding.cause)) add_finding(problem, finding);
   }
-  if (!problem.followers.empty()) log_.write(problem);
+  if (!problem.findings.empty()) log_.write(problem);
 }
 
 void Explainer::tell(std::optional<HeldBack> History::Notes::*held) {

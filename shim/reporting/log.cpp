@@ -1,12 +1,14 @@
 #include "shim/reporting/log.h"
 
+#include <spdlog/details/null_mutex.h>
 #include <spdlog/logger.h>
-#include <spdlog/sinks/sink.h>
+#include <spdlog/sinks/base_sink.h>
 #include <unistd.h>
 
 #include <atomic>
 #include <system_error>
 
+#include "policy/base/text.h"
 #include "policy/base/uncancellable.h"
 #include "shim/system/output.h"
 
@@ -16,35 +18,60 @@ namespace {
 static_assert(static_cast<int>(LogLevel::warn) == spdlog::level::warn &&
               static_cast<int>(LogLevel::off) == spdlog::level::off);
 
-std::string render(const Entry& event, LogFormat format) {
-  return format == LogFormat::json ? render_json(event) : render_text(event);
+constexpr const char* kTextPattern = "%n[%P]: %v";
+constexpr const char* kJsonPattern = R"({"time":"%Y-%m-%dT%H:%M:%S.%fZ","pid":%P,"level":"%l",%v})";
+
+spdlog::level::level_enum as_spdlogs(LogLevel level) { return static_cast<spdlog::level::level_enum>(level); }
+
+// What a format's pattern has as its message.
+std::string body_of(const Entry& entry, LogFormat format) {
+  if (format == LogFormat::json) {
+    JsonMembers members;
+    members.add("event", Word{entry.name}).add({{"message", entry.message}}).add(entry.fields);
+    if (entry.stack) members.add({{"stack", entry.stack->frames()}});
+    return std::string(members.text());
+  }
+  std::string text = printable(entry.message);
+  const auto add_note = [&](const std::string& label, const std::string& note) {
+    if (!note.empty()) text += fmt::format("\n  {:<7} {}", label + ':', printable(note));
+  };
+  for (const auto& [label, note] : entry.notes) add_note(label, note);
+  if (entry.stack) add_note("from", entry.stack->summary());
+  return text;
 }
 
 // spdlog's own sinks go through stdio, whose buffers and locks belong to the program.
-class OneWriteSink final : public spdlog::sinks::sink {
+class OneWriteSink final : public spdlog::sinks::base_sink<spdlog::details::null_mutex> {
  public:
   explicit OneWriteSink(const Settings& settings)
       : path_(settings.log_file.empty() ? "" : expand_path(settings.log_file)),
         format_(settings.log_format) {}
 
-  void log(const spdlog::details::log_msg& message) override {
-    const std::string_view text(message.payload.data(), message.payload.size());
+ private:
+  void sink_it_(const spdlog::details::log_msg& message) override {
+    const std::string text = formatted(message);
     if (!path_.empty()) {
       if (append_to_file(path_, text)) return;
       const std::string reason = std::generic_category().message(errno);
       if (!warned_.exchange(true)) {
         const auto warning =
             fmt::format("cannot write GPUGUARD_LOG_FILE {}: {}; logging here", path_, reason);
-        write_whole(STDERR_FILENO, render({LogLevel::warn, "setting", warning}, format_));
+        const std::string body = body_of({LogLevel::warn, "setting", warning}, format_);
+        write_whole(STDERR_FILENO, formatted({message.logger_name, spdlog::level::warn, body}));
       }
     }
     write_whole(STDERR_FILENO, text);
   }
-  void flush() override {}
-  void set_pattern(const std::string& /*pattern*/) override {}
-  void set_formatter(std::unique_ptr<spdlog::formatter> /*formatter*/) override {}
+  void flush_() override {}
 
- private:
+  // A formatter caches the time. A lock on it could be held when a signal handler calls exit, so each
+  // message gets a copy.
+  [[nodiscard]] std::string formatted(const spdlog::details::log_msg& message) const {
+    spdlog::memory_buf_t text;
+    formatter_->clone()->format(message, text);
+    return fmt::to_string(text);
+  }
+
   std::string path_;
   LogFormat format_;
   std::atomic<bool> warned_ = false;
@@ -65,14 +92,23 @@ Log::Log(const Settings& settings)
     : level_(settings.log_level),
       format_(settings.log_format),
       logger_(std::make_shared<spdlog::logger>("gpuguard", std::make_shared<OneWriteSink>(settings))) {
-  logger_->set_level(static_cast<spdlog::level::level_enum>(level_));
+  logger_->set_level(as_spdlogs(level_));
+  logger_->set_pattern(format_ == LogFormat::json ? kJsonPattern : kTextPattern,
+                       spdlog::pattern_time_type::utc);
+  logger_->set_error_handler([](const std::string& /*problem*/) {});  // Its own would write through stdio.
 }
 
 void Log::write(const Entry& event) noexcept {
   if (!shows(event.level)) return;
   without_escape([&] {
-    logger_->log(static_cast<spdlog::level::level_enum>(event.level),
-                 spdlog::string_view_t(render(event, format_)));
+    logger_->log(as_spdlogs(event.level), "{}", body_of(event, format_));
+    if (format_ != LogFormat::json) return;
+    for (const diagnosis::Finding& finding : event.findings) {
+      Entry line{event.level, "diagnosis", finding.sentence()};
+      const Labelled fields = finding.fields();
+      line.fields.assign(fields.begin(), fields.end());
+      logger_->log(as_spdlogs(event.level), "{}", body_of(line, format_));
+    }
   });
 }
 

@@ -1,6 +1,5 @@
 #include "shim/reporting/trace.h"
 
-#include <fmt/compile.h>
 #include <fmt/format.h>
 #include <unistd.h>
 
@@ -38,6 +37,11 @@ const CardFacts* card_changed_by(const Event& event) {
   return change != nullptr ? change->card : nullptr;
 }
 
+void add_line(auto& lines, const JsonMembers& members) {
+  for (const std::string_view part : {std::string_view("{"), members.text(), std::string_view("}\n")})
+    lines.append(part);
+}
+
 // Neither a cancellation nor a signal handler that calls exit may find one of the trace's locks held.
 void undisturbed(auto work) noexcept {
   const Uncancellable uncancellable;
@@ -62,9 +66,16 @@ Trace::Trace(std::string path, const Account& job, Trackers& trackers, Log& log)
                                                {"job", job.label},
                                                {"job_key", job.id}})) {}
 
-std::string Trace::line_of(const char* event, Fields fields) const {
-  fields.insert(fields.begin(), {{"event", event}, {"process", process_}, {"time", now_us()}});
-  return json_line(fields);
+JsonMembers Trace::begin_line(const char* event) const {
+  JsonMembers members;
+  members.add("event", Word{event}).add("process", process_).add("time", now_us());
+  return members;
+}
+
+std::string Trace::line_of(const char* event, const Fields& fields) const {
+  std::string line;
+  add_line(line, begin_line(event).add(fields));
+  return line;
 }
 
 void Trace::append(const std::string& lines) {
@@ -106,17 +117,17 @@ bool Trace::update(Card& card, CardState& state, bool has_changes, std::string& 
   std::optional<std::vector<ledger::Holder>> members;
   {
     const Locked locked(trackers_.lock);
-    Budget& budget = card.budget(locked);
-    now.used = budget.used() - budget.in_transit();
-    if (state.is_introduced && !has_changes && now.used == state.used) return false;
-    budget.used_by_job(/*forgets_the_dead=*/true);
-    now.limit = budget.limit();
-    if (card.is_measured) {
-      const Account& job = trackers_.accounts.own_job();
-      now.other_holders = card.share(locked).count_holders_in(job);
-      if (!state.is_introduced || now.other_holders < state.other_holders)
-        members = card.share(locked).holders_in(job);
-    }
+    now.used = card.budget(locked).used() - card.budget(locked).in_transit();
+  }
+  if (state.is_introduced && !has_changes && now.used == state.used) return false;
+  trackers_.used_by_live_job(card);
+  now.limit = card.limit();
+  if (card.is_measured) {
+    const Locked locked(trackers_.lock);
+    const Account& job = trackers_.accounts.own_job();
+    now.other_holders = card.share(locked).count_holders_in(job);
+    if (!state.is_introduced || now.other_holders < state.other_holders)
+      members = card.share(locked).holders_in(job);
   }
   const std::int64_t gpu = card.ordinal();
   // At once, so that no other thread's line about a card comes before the card's own.
@@ -137,30 +148,27 @@ bool Trace::update(Card& card, CardState& state, bool has_changes, std::string& 
 void Trace::write_changes(const Hook& hook, std::span<const Event> events) {
   const std::uint64_t stack = std::ranges::any_of(events, card_changed_by) ? stack_id() : 0;
   std::string lines;
-  auto out = std::back_inserter(lines);
   for (const auto states = cards_.lock(); Card * card : trackers_.cards.all()) {
     const int gpu = card->ordinal();
     CardState& state = (*states)[card];
     const bool has_changes = std::ranges::count(events, &card->facts, card_changed_by) > 0;
     if (!update(*card, state, has_changes, lines)) continue;
-    const auto begin_line = [&, time = now_us()](const char* event) {
-      fmt::format_to(out, FMT_COMPILE("{{\"event\":\"{}\",\"process\":{},\"time\":{},\"gpu\":{},\"used\":{}"),
-                     event, process_, time, gpu, state.used);
+    if (!has_changes) add_line(lines, begin_line("usage").add("gpu", gpu).add("used", state.used));
+    const auto begin_change = [&](const char* event, Bytes size) {
+      JsonMembers members = begin_line(event);
+      members.add("gpu", gpu).add("used", state.used).add("size", size).add("stack", stack);
+      return members;
     };
-    if (!has_changes) {
-      begin_line("usage");
-      lines += "}\n";
-    }
     for (const Event& event : events) {
       if (card_changed_by(event) != &card->facts) continue;
       if (const auto* change = std::get_if<MemoryChanged>(&event)) {
-        begin_line(change->is_free ? "free" : "alloc");
-        fmt::format_to(out, FMT_COMPILE(",\"size\":{},\"stack\":{},\"kind\":\"{}\",\"id\":{}}}\n"),
-                       change->size, stack, kKindIds[static_cast<std::size_t>(change->kind)], change->serial);
+        const Word kind{kKindIds[static_cast<std::size_t>(change->kind)]};
+        add_line(lines, begin_change(change->is_free ? "free" : "alloc", change->size)
+                            .add("kind", kind)
+                            .add("id", change->serial));
       } else {
-        begin_line("refused");
-        fmt::format_to(out, FMT_COMPILE(",\"size\":{},\"stack\":{},\"call\":\"{}\"}}\n"),
-                       std::get<Refused>(event).requested, stack, hook.base);
+        add_line(lines,
+                 begin_change("refused", std::get<Refused>(event).requested).add("call", Word{hook.base}));
       }
     }
   }
@@ -181,12 +189,11 @@ void Trace::write_failure(const CallEnded& call) noexcept {
 }
 
 void Trace::finish() noexcept {
-  std::array<char, 128> line{};
-  const char* end = fmt::format_to(
-      line.data(), FMT_COMPILE("{{\"event\":\"exit\",\"process\":{},\"time\":{}}}\n"), process_, now_us());
+  fmt::memory_buffer line;  // A signal handler may have called exit from inside malloc.
+  add_line(line, begin_line("exit"));
   const SignalsDeferred signals;
   try {
-    file_.append(std::string_view(line.data(), end));
+    file_.append({line.data(), line.size()});
   } catch (const std::exception&) {  // Out of host memory: the process reads as one that was killed.
   }
 }

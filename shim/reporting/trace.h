@@ -36,7 +36,8 @@ class Trace {
   bool update(Card& card, CardState& state, bool has_changes, std::string& lines);
   void append(const std::string& lines);
   std::uint64_t stack_id();
-  [[nodiscard]] std::string line_of(const char* event, Fields fields) const;
+  [[nodiscard]] JsonMembers begin_line(const char* event) const;
+  [[nodiscard]] std::string line_of(const char* event, const Fields& fields) const;
 
   Trackers& trackers_;
   Log& log_;

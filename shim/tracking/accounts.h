@@ -46,7 +46,7 @@ class Accounts {
   const Settings& settings_;
   const Chain& first_chain_;
   const bool are_kept_;
-  Lazy<Opened> opened_;
+  OwnedLazy<Opened> opened_;
 };
 
 }  // namespace gpuguard

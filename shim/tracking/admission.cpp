@@ -9,6 +9,16 @@ void Admission::make_room(Card& card, Outbox& events, const HandlesHeld* held) {
   for (const WayToMakeRoom& way : ways_) way(card, *held, events);
 }
 
+bool Admission::prepare_to_try_again(Card& card, Bytes size, int tries, Outbox& events,
+                                     const HandlesHeld* held) {
+  constexpr int kMostTries = 10;
+  // Searches for a workspace ask for such sizes, and should not cost the program its pools.
+  if (size > card.limit()) return false;
+  if (tries > 0) return tries < kMostTries && meter_.await_undecided_rivals(card);
+  make_room(card, events, held);
+  return true;
+}
+
 CUresult Admission::refuse(Card& card, Bytes requested, Outbox& events) {
   Refused refused{&card.facts, requested};
   const Locked locked(trackers_.lock);

@@ -34,22 +34,26 @@ class Admission {
   CUresult admit(auto request, Outbox& events, const HandlesHeld* held = nullptr) {
     Card& card = request.card;
     if (held == nullptr) meter_.measure_if_due(card, events);
-    for (bool has_made_room = false;; has_made_room = true) {
+    for (int tries = 0;; ++tries) {
       if (Reservation reservation{trackers_.lock, card, request.estimate}) [[likely]] {
-        if (const CUresult result = request.take(); result != CUDA_SUCCESS) return result;
-        try {
-          if (request.settle(reservation)) [[likely]]
-            return CUDA_SUCCESS;
-        } catch (const std::exception&) {  // With no host memory to record it in, it must not be kept.
-          request.undo();
-          throw;
-        }
-        request.undo();
+        if (CUresult result{}; attempt(request, reservation, result)) [[likely]]
+          return result;
       }
-      // Searches for a workspace ask for such sizes, and should not cost the program its pools.
-      if (has_made_room || request.size > card.limit()) return refuse(card, request.size, events);
-      make_room(card, events, held);
+      if (!prepare_to_try_again(card, request.size, tries, events, held))
+        return refuse(card, request.size, events);
     }
+  }
+
+  // The same for a call that takes at most one block, and mostly none. It spares the lock that a reservation
+  // takes, where the block is claimed already. Rolling back could break a capture.
+  CUresult admit_small(auto request, Outbox& events) {
+    meter_.measure_if_due(request.card, events);
+    if (request.card.has_spare_block() && !trackers_.captures.is_any_open()) [[likely]] {
+      Reservation none{trackers_.lock, request.card};
+      if (CUresult result{}; attempt(request, none, result)) [[likely]]
+        return result;
+    }
+    return admit(request, events);
   }
 
   void make_room(Card& card, Outbox& events, const HandlesHeld* held = nullptr);
@@ -59,6 +63,22 @@ class Admission {
   CUresult refuse_context(Card& card, Outbox& events);
 
  private:
+  // False if the call cost more than fits, and was rolled back.
+  [[gnu::always_inline]] static bool attempt(auto& request, Reservation& reservation, CUresult& result) {
+    result = request.take();
+    try {
+      if (result != CUDA_SUCCESS || request.settle(reservation)) [[likely]]
+        return true;
+    } catch (const std::exception&) {  // With no host memory to record it in, it must not be kept.
+      request.undo();
+      throw;
+    }
+    request.undo();
+    return false;
+  }
+
+  bool prepare_to_try_again(Card& card, Bytes size, int tries, Outbox& events, const HandlesHeld* held);
+
   Trackers& trackers_;
   Meter& meter_;
   const std::vector<WayToMakeRoom> ways_;

@@ -97,6 +97,9 @@ class Allocations {
 
   void discard_all_of(const Owner& owner, const Locked& locked, Outbox& events);
 
+  bool has_entry(CUdeviceptr address, const Locked& locked) const {
+    return state_[locked].by_address.contains(address);
+  }
   bool is_inside(CUdeviceptr address, Kind kind, const Locked& locked) const;
   // The most by which small arrays may be overcharged.
   Bytes array_margin(const Card& card, const Locked& locked) {

@@ -23,13 +23,16 @@ class Card {
         share_(std::move(share)),
         // CUDA cannot start on a bad setting, but should a program get past that, it gets nothing.
         budget_(settings.errors.empty() ? kUnlimited : 0),
-        limit_(budget_[locked].published_limit()) {
+        published_(budget_[locked].published()) {
     if (is_measured) budget(locked).share_through(*share_[locked]);
   }
 
   [[nodiscard]] int ordinal() const { return facts.name.ordinal; }
   // The smallest in the chain, as the budget last read it.
-  [[nodiscard]] Bytes limit() const { return limit_.load(std::memory_order_relaxed); }
+  [[nodiscard]] Bytes limit() const { return published_.limit.load(std::memory_order_relaxed); }
+  [[nodiscard]] bool has_spare_block() const {
+    return published_.has_spare_block.load(std::memory_order_relaxed);
+  }
   [[nodiscard]] View view() const {
     return {limit(), std::min(first_view_.headroom, first_view_.limit == limit() ? kUnlimited : limit() / 2)};
   }
@@ -61,7 +64,7 @@ class Card {
   UnderLock<std::unique_ptr<ledger::Share>> share_;
   UnderLock<Budget> budget_;
   UnderLock<Reservations> reservations_;
-  const std::atomic<Bytes>& limit_;
+  const Budget::Published& published_;
   std::atomic<std::int64_t> next_measurement_ms_ = 0;
 };
 

@@ -53,11 +53,24 @@ Context* find_or_adopt(Tracking& tracking, CUstream stream, Outbox& events) {
 
 ContextBirth::ContextBirth(Tracking& tracking, Card& card, Of kind, Outbox& events)
     : tracking_(tracking), card_(card), kind_(kind), events_(events) {
-  if (kind == Of::existing || !card.is_measured) {
-    gauge_.emplace(tracking, card);
-  } else if (reserve()) {
-    gauge_.emplace(tracking, card, reserved_);
-  }
+  if (kind == Of::existing || !card.is_measured || reserve()) start_gauge();
+}
+
+// Threads that retain the primary context together share the first one's gauge. A later one's would start
+// when the card has lost the memory already, and that thread may still be the first to finish.
+void ContextBirth::start_gauge() {
+  const auto primarys = [&](const Locked& locked) -> auto& {
+    return tracking_.contexts.primary(card_, locked).gauge;
+  };
+  if (kind_ != Of::created) gauge_ = primarys(Locked(tracking_.lock)).lock();
+  if (gauge_) return;
+  const auto own = kind_ == Of::existing || !card_.is_measured
+                       ? std::make_shared<ContextGauge>(tracking_, card_)
+                       : std::make_shared<ContextGauge>(tracking_, card_, reserved_);
+  const Locked locked(tracking_.lock);
+  if (kind_ != Of::created) gauge_ = primarys(locked).lock();
+  if (!gauge_) gauge_ = own;
+  if (kind_ == Of::primary) primarys(locked) = gauge_;
 }
 
 ContextBirth::~ContextBirth() {
@@ -92,7 +105,8 @@ bool ContextBirth::reserve() {
     const auto learnt = learnt_context_size(tracking_, card_);
     const Bytes margin = has_made_room ? 1 : std::max<Bytes>(kLargestContext - guess, 1);
     if (try_reserve(learnt.value_or(guess), learnt ? 0 : margin)) return true;
-    if (coarse_time_ms() < deadline_ms && (tracking_.meter.await_room_in_doubt(card_, deadline_ms) ||
+    if (coarse_time_ms() < deadline_ms && (tracking_.meter.await_undecided_rivals(card_) ||
+                                           tracking_.meter.await_room_in_doubt(card_, deadline_ms) ||
                                            learnt_context_size(tracking_, card_) != learnt))
       continue;
     if (std::exchange(has_made_room, true)) return false;

@@ -33,7 +33,7 @@ class ContextBirth {
   ~ContextBirth();
 
   // False if there is no room. Only a job's first context on a card may pass its limit.
-  explicit operator bool() const { return gauge_.has_value(); }
+  explicit operator bool() const { return gauge_ != nullptr; }
 
   // Charges the context, unless it is the primary one and charged already. Returns false if it proved too
   // large, and must be destroyed. `handle` may be null for a primary one.
@@ -41,6 +41,7 @@ class ContextBirth {
 
  private:
   bool reserve();
+  void start_gauge();
   bool try_reserve(Bytes size, Bytes margin);
   Context* enter(CUcontext handle);
   bool charge(Context& context, Bytes size, Bytes stack_size);
@@ -49,7 +50,7 @@ class ContextBirth {
   Card& card_;
   const Of kind_;
   Outbox& events_;
-  std::optional<ContextGauge> gauge_;
+  std::shared_ptr<ContextGauge> gauge_;
   Bytes reserved_ = 0;
   bool has_reserved_primary_ = false;
 };

@@ -54,7 +54,8 @@ ContextGauge::ContextGauge(Trackers& trackers, Card& card, Bytes reserved)
     return trackers.contexts.is_primary_live(card, locked) ||
            trackers.contexts.created(handle, locked) != nullptr;
   }();
-  start_.free_before = (has_context ? free_now() : nvml.free_memory(card.facts.name.uuid)).value_or(0);
+  start_.free_before =
+      (has_context ? free_now() : trackers.cuda.free_memory(card.facts.name.uuid)).value_or(0);
   publish(start_);
 }
 
@@ -69,7 +70,7 @@ ContextGauge::~ContextGauge() {
 
 std::optional<Bytes> ContextGauge::free_now() const {
   const auto figures = trackers_.cuda.real_figures(card_.ordinal());
-  return figures ? figures->free : trackers_.cuda.nvml().free_memory(card_.facts.name.uuid);
+  return figures ? figures->free : trackers_.cuda.free_memory(card_.facts.name.uuid);
 }
 
 // The contexts that this user's other processes were making at the same time.

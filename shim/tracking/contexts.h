@@ -37,12 +37,15 @@ struct Context : Owner {
   UnderLock<State> state{};
 };
 
+class ContextGauge;
+
 // A card's primary context. It also stands for green contexts, and for any other that was not seen being
 // created.
 struct Primary {
   Context context{};
   int retains = 0;           // those that were seen, so the driver has at least as many
   bool is_reserved = false;  // A thread is making it.
+  std::weak_ptr<ContextGauge> gauge{};
 };
 
 class Contexts {

@@ -93,10 +93,9 @@ void Meter::warn_if_newly_overdrawn(Card& card, Outbox& events) {
       card.facts.label()});
 }
 
-// Takes back what dead processes held.
-void Meter::sweep(Card& card, Outbox& events) {
+void Meter::follow_ledger(Card& card, Outbox& events) {
+  trackers_.sweep(card);
   const Locked locked(trackers_.lock);
-  card.share(locked).sweep();
   card.budget(locked).follow_limit();
   if (card.share(locked).is_left_out()) {
     events.add(Notice{LogLevel::warn, "ledger",
@@ -111,7 +110,7 @@ void Meter::measure(Card& card, const HandlesHeld& held, Outbox& events) {
   trackers_.queued_frees.settle(held);
   trackers_.pools.reread(card, held);
   if (!card.is_measured) return;
-  sweep(card, events);
+  follow_ledger(card, events);
   measure_implicit(card, held);
   warn_if_newly_overdrawn(card, events);
 }
@@ -129,14 +128,13 @@ Bytes Meter::current_use(Card& card, Outbox& events) {
       trackers_.pools.reread(card, *held);
     }
   }
-  return card.budget(Locked(trackers_.lock)).used_by_job(/*forgets_the_dead=*/true);
+  return trackers_.used_by_live_job(card);
 }
 
 bool Meter::await_room_in_doubt(Card& card, std::int64_t deadline_ms) {
   const auto is_in_doubt = [&] {
-    const Locked locked(trackers_.lock);
-    card.share(locked).sweep();
-    return card.share(locked).is_room_in_doubt();
+    trackers_.sweep(card);
+    return card.share(Locked(trackers_.lock)).is_room_in_doubt();
   };
   bool has_waited = false;
   for (; card.is_measured && is_in_doubt() && coarse_time_ms() < deadline_ms; has_waited = true) {
@@ -144,6 +142,13 @@ bool Meter::await_room_in_doubt(Card& card, std::int64_t deadline_ms) {
     std::this_thread::sleep_for(std::chrono::milliseconds(2));
   }
   return has_waited;
+}
+
+bool Meter::await_undecided_rivals(Card& card) {
+  constexpr std::int64_t kLongestWaitMs = 100;
+  if (!card.is_measured || !card.share(Locked(trackers_.lock)).take_undecided()) return false;
+  await_room_in_doubt(card, coarse_time_ms() + kLongestWaitMs);
+  return true;
 }
 
 void Meter::expect_deferred_memory(const Context* context, Outbox& events) {

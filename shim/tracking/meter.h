@@ -22,6 +22,8 @@ class Meter {
 
   // Waits for other processes whose claims are about to fall. Returns whether there were any.
   bool await_room_in_doubt(Card& card, std::int64_t deadline_ms);
+  // The same for those whose own requests raced this process's. If there were any, it may try again.
+  bool await_undecided_rivals(Card& card);
 
   // Before a call whose cost is small or comes later. `context` is the current one, or null.
   void expect_deferred_memory(const Context* context, Outbox& events);
@@ -32,7 +34,7 @@ class Meter {
 
  private:
   void measure_unless_busy(Card& card, Outbox& events);
-  void sweep(Card& card, Outbox& events);
+  void follow_ledger(Card& card, Outbox& events);
   void measure_implicit(Card& card, const HandlesHeld& held);
   void warn_if_newly_overdrawn(Card& card, Outbox& events);
 

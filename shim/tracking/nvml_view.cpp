@@ -13,14 +13,6 @@ int ordinal_without_cuda(int index, std::string_view uuid) {
                            index, uuid);
 }
 
-// NVML's total includes the driver's own reserve and CUDA's does not. A fraction is of CUDA's.
-Bytes total_as_cuda_has_it(const NvmlCalls& calls, nvmlDevice_t device, Bytes total) {
-  nvmlMemory_v2_t memory{};
-  memory.version = nvmlMemory_v2;
-  return calls.nvmlDeviceGetMemoryInfo_v2(device, &memory) == NVML_SUCCESS ? minus(total, memory.reserved)
-                                                                           : total;
-}
-
 }  // namespace
 
 // Null if CUDA has not started here, or does not show the card.
@@ -42,11 +34,14 @@ std::optional<MemoryFigures> NvmlView::shown_without_cuda(nvmlDevice_t device, M
   const std::string uuid = calls.uuid_of(device);
   const int index = calls.index_of(device);
   const CardName name{tracking_.cards.all().empty() ? ordinal_without_cuda(index, uuid) : -1, uuid, index};
-  real.total = total_as_cuda_has_it(calls, device, real.total);
+  real.total = minus(real.total, calls.reserve_of(device));  // A fraction is of CUDA's total.
   const auto share = tracking_.accounts.share_on(name, real.total, events);
   Budget budget(kUnlimited);
-  if (share) budget.share_through(*share);
-  const Bytes used = budget.used_by_job(/*forgets_the_dead=*/true);
+  if (share) {
+    share->begin_sweep().run();
+    budget.share_through(*share);
+  }
+  const Bytes used = budget.used_by_job();
   const View view = View::of(settings_, budget.limit(), real.total);
   return view.changes_figures() ? std::optional(view.shown(real, used)) : std::nullopt;
 }

@@ -6,7 +6,15 @@ namespace gpuguard {
 namespace {
 
 constexpr std::int64_t kLongestWaitMs = 2000;
+constexpr std::int64_t kLongestEventMs = 10;  // on a stream that was idle a moment ago
 constexpr std::chrono::microseconds kPollInterval{200};
+
+bool succeeds_by(std::int64_t deadline_ms, auto query) {
+  CUresult result = query();
+  for (; result == CUDA_ERROR_NOT_READY && coarse_time_ms() < deadline_ms; result = query())
+    std::this_thread::sleep_for(kPollInterval);
+  return result == CUDA_SUCCESS;
+}
 
 }  // namespace
 
@@ -35,6 +43,10 @@ void QueuedFrees::finish(const QueuedFree& free, const Locked& locked, Outbox& /
   // A live pool's charge follows its reserve, whatever is queued.
   if (is_pooled(kind) && !static_cast<Pool&>(*owner).is_destroyed(locked))
     return allocations_.discard(free.address, free.allocation, locked);
+  // The driver gave this address out again, so it has released the block that was there before.
+  const auto is_earlier = [&](const QueuedFree& other) { return other.address == free.address; };
+  for (const QueuedFree& earlier : take_pending_if(is_earlier, locked))
+    allocations_.discard(earlier.address, earlier.allocation, locked);
   add_pending(free, locked);
 }
 
@@ -71,19 +83,33 @@ bool QueuedFrees::is_paused(Queue queue, const Locked& locked) const {
   return std::ranges::count(state_[locked].paused, queue, &PausedQueue::queue) > 0;
 }
 
-bool QueuedFrees::becomes_idle(Queue queue, std::int64_t deadline_ms) {
-  const CurrentContext current(cuda_, queue.context);
-  while (cuda_.driver().cuStreamQuery(queue.stream) == CUDA_ERROR_NOT_READY) {
-    if (coarse_time_ms() >= deadline_ms) return false;
-    std::this_thread::sleep_for(kPollInterval);
-  }
-  // This tells the driver that the host has seen the frees complete. It returns at once, unless another
-  // thread has just queued more work.
-  return cuda_.driver().cuStreamSynchronize(queue.stream) == CUDA_SUCCESS;
+// The driver lets a pool give back what the host has seen freed. Waiting for the stream would show it that,
+// but would also wait for any work that another thread has queued since it was idle. An event has a fixed
+// place.
+bool QueuedFrees::observe_frees(Queue queue, std::int64_t deadline_ms) {
+  const Driver& driver = cuda_.driver();
+  CUevent event = nullptr;
+  if (driver.cuEventCreate(&event, CU_EVENT_DISABLE_TIMING) != CUDA_SUCCESS) return false;
+  const bool is_observed = driver.cuEventRecord(event, queue.stream) == CUDA_SUCCESS &&
+                           succeeds_by(std::max(deadline_ms, coarse_time_ms() + kLongestEventMs),
+                                       [&] { return driver.cuEventQuery(event); }) &&
+                           driver.cuEventSynchronize(event) == CUDA_SUCCESS;
+  driver.cuEventDestroy_v2(event);
+  return is_observed;
+}
+
+// For a plain block whose queue is idle: whether a synchronise of the program's own has released it.
+bool QueuedFrees::is_released(const QueuedFree& free) {
+  CUdeviceptr start = 0;
+  const CUresult result = cuda_.driver().cuMemGetAddressRange_v2(&start, nullptr, free.address);
+  if (result != CUDA_SUCCESS)
+    return result == CUDA_ERROR_NOT_FOUND || result == CUDA_ERROR_INVALID_VALUE ||
+           result == CUDA_ERROR_NOT_SUPPORTED;
+  return start != free.address || allocations_.has_entry(free.address, Locked(lock_));
 }
 
 // The queued frees are taken out first, so that those which are queued meanwhile are not credited with them.
-void QueuedFrees::drain(Queue queue, std::int64_t deadline_ms, const HandlesHeld& /*held*/) {
+void QueuedFrees::drain(Queue queue, Effort effort, const HandlesHeld& /*held*/) {
   std::vector<QueuedFree> taken;
   {
     const Locked locked(lock_);
@@ -91,28 +117,53 @@ void QueuedFrees::drain(Queue queue, std::int64_t deadline_ms, const HandlesHeld
     if (is_paused(queue, locked) || std::erase(state_[locked].watched, queue) == 0) return;
     taken = take_pending_if([&](const QueuedFree& free) { return free.queue == queue; }, locked);
   }
-  const bool is_idle = becomes_idle(queue, deadline_ms);
+  CUcontext owner = queue.context;
+  if (queue.stream != nullptr) cuda_.driver().cuStreamGetCtx(queue.stream, &owner);
+  const CurrentContext current(cuda_, owner);
+  const auto is_into_pool = [](const QueuedFree& free) { return is_pooled(free.allocation.kind); };
+  const bool is_idle =
+      succeeds_by(effort.deadline_ms, [&] { return cuda_.driver().cuStreamQuery(queue.stream); });
+  bool is_observed = is_idle && (effort.may_synchronise || std::ranges::any_of(taken, is_into_pool)) &&
+                     observe_frees(queue, effort.deadline_ms);
+  auto kept = std::ranges::partition(taken, [&](const QueuedFree& free) {
+                return is_into_pool(free) ? is_observed : is_idle && is_released(free);
+              }).begin();
+  // Nothing but the stream's own synchronise is known to release a plain block.
+  if (is_idle && effort.may_synchronise && (!is_observed || kept != taken.end()) &&
+      cuda_.driver().cuStreamQuery(queue.stream) == CUDA_SUCCESS &&
+      cuda_.driver().cuStreamSynchronize(queue.stream) == CUDA_SUCCESS) {
+    is_observed = true;
+    kept = taken.end();
+  }
   const Locked locked(lock_);
-  if (!is_idle) watch(queue, locked);
-  for (const QueuedFree& free : taken)
-    is_idle ? allocations_.discard(free.address, free.allocation, locked) : add_pending(free, locked);
+  if (!is_observed || kept != taken.end()) watch(queue, locked);
+  for (auto free = taken.begin(); free != taken.end(); ++free)
+    free < kept ? allocations_.discard(free->address, free->allocation, locked) : add_pending(*free, locked);
   is_any_pending_ = !state_[locked].pending.empty();
 }
 
-void QueuedFrees::settle(const HandlesHeld& held) {
-  if (!is_any_pending_ || captures_.is_any_open()) return;
+std::vector<Queue> QueuedFrees::queues_with_pending_frees() {
   std::vector<Queue> queues;
+  if (!is_any_pending_ || captures_.is_any_open()) return queues;
   for (const Locked locked(lock_); const QueuedFree& free : state_[locked].pending) {
     if (std::ranges::count(queues, free.queue) == 0) queues.push_back(free.queue);
   }
-  for (const Queue queue : queues) drain(queue, 0, held);
+  return queues;
+}
+
+void QueuedFrees::settle(const HandlesHeld& held) {
+  for (const Queue queue : queues_with_pending_frees()) drain(queue, {0, false}, held);
+}
+
+void QueuedFrees::settle_before_destruction(Queue queue, const HandlesHeld& held) {
+  if (std::ranges::count(queues_with_pending_frees(), queue) > 0) drain(queue, {0, true}, held);
 }
 
 void QueuedFrees::wait_and_settle(const HandlesHeld& held) {
   if (captures_.is_any_open()) return;
   const std::vector<Queue> queues = state_[Locked(lock_)].watched;
   const std::int64_t deadline_ms = coarse_time_ms() + kLongestWaitMs;
-  for (const Queue queue : queues) drain(queue, deadline_ms, held);
+  for (const Queue queue : queues) drain(queue, {deadline_ms, true}, held);
 }
 
 std::vector<PausedQueue> QueuedFrees::pause(const std::function<bool(CUcontext owner)>& may_die,

@@ -70,9 +70,12 @@ class QueuedFrees {
   // For a context that has died.
   void forget_frees_of(const Owner& context, const Locked& locked);
 
-  // Refunds what the idle queues held.
+  // Refunds what the driver has released of the idle queues' frees. It waits for none of the program's work.
   void settle(const HandlesHeld& held);
-  // The same, after a wait that is bounded because a stream may itself be waiting for the host or for a peer.
+  // Has the driver release one queue's frees, if that is idle. No other thread may be using it.
+  void settle_before_destruction(Queue queue, const HandlesHeld& held);
+  // The same for every queue, after a wait that is bounded because a stream may itself be waiting for the
+  // host or for a peer.
   void wait_and_settle(const HandlesHeld& held);
 
   // For a queue that is destroyed. The driver keeps a plain block for good if its stream goes before a
@@ -92,11 +95,19 @@ class QueuedFrees {
     std::vector<QueuedFree> pending;
   };
 
+  // How far a drain may go.
+  struct Effort {
+    std::int64_t deadline_ms;
+    bool may_synchronise;
+  };
+
   void add_pending(const QueuedFree& free, const Locked& locked);
   std::vector<QueuedFree> take_pending_if(auto is_wanted, const Locked& locked);
   bool is_paused(Queue queue, const Locked& locked) const;
-  bool becomes_idle(Queue queue, std::int64_t deadline_ms);
-  void drain(Queue queue, std::int64_t deadline_ms, const HandlesHeld& held);
+  std::vector<Queue> queues_with_pending_frees();
+  bool observe_frees(Queue queue, std::int64_t deadline_ms);
+  bool is_released(const QueuedFree& free);
+  void drain(Queue queue, Effort effort, const HandlesHeld& held);
 
   SpinLock& lock_;
   Cuda& cuda_;

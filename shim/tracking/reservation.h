@@ -35,6 +35,8 @@ class Reservation {
     }
     if (is_granted_) ++card.reservations(locked).made;
   }
+  // For a call that the card's spare block covers. It takes no lock, and sets nothing aside.
+  Reservation(SpinLock& lock, Card& card) : lock_(lock), card_(card) {}
   Reservation(const Reservation&) = delete;
   Reservation& operator=(const Reservation&) = delete;
   ~Reservation() {
@@ -48,7 +50,7 @@ class Reservation {
 
   [[nodiscard]] bool try_settle(Kind kind, Bytes cost, const Locked& locked) {
     if (!card_.budget(locked).try_settle(size_, kind, cost)) return false;
-    is_granted_ = false;
+    if (!std::exchange(is_granted_, false)) ++card_.reservations(locked).made;
     ++card_.reservations(locked).ended;
     return true;
   }

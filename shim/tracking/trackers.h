@@ -28,10 +28,26 @@ struct Trackers {
     return result;
   }
 
+  // Takes back what dead processes held on a card that is measured.
+  void sweep(Card& card) {
+    ledger::Sweep sweep = card.share(Locked(lock)).begin_sweep();
+    if (sweep.holders.empty()) return;
+    sweep.run();
+    card.share(Locked(lock)).end_sweep(sweep);
+  }
+
+  // What the job has in use on the card, without the processes that have died by the clock's last tick.
+  Bytes used_by_live_job(Card& card) {
+    if (const Locked locked(lock); !card.is_measured || !card.share(locked).is_sweep_due())
+      return card.budget(locked).used_by_job();
+    sweep(card);
+    return card.budget(Locked(lock)).used_by_job();
+  }
+
   Cuda& cuda;
   std::mutex handles;  // See HandlesHeld.
   // One lock for every tracker, so that a charge and its record change together. It is never held across a
-  // call to the driver, the loader or the log.
+  // call to the driver, the loader or the log, nor across a file's reading or a sleep.
   SpinLock lock;
 
   Accounts accounts;

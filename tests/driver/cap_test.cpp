@@ -44,9 +44,6 @@ class EachPath : public Cap, public testing::WithParamInterface<std::tuple<Path,
 
 TEST_P(EachPath, HoldsIsUsableAndComesBack) {
   const auto& [path, traits] = GetParam();
-  if (path.needs_simulator) {
-    NEEDS_SIMULATOR();
-  }
   touches_managed_ = std::string_view(path.name) == "managed";
   setenv("GPUSIM_TRAITS", traits.c_str(), 1);
   start();
@@ -80,6 +77,8 @@ class Mix : public Cap, public testing::WithParamInterface<unsigned> {
     return all;
   }
 
+  bool imitates_limit_ = false;
+
  private:
   void churn(unsigned seed, std::vector<Free>& held, std::size_t most_held, const auto& judge) {
     std::mt19937 random(seed);
@@ -89,13 +88,15 @@ class Mix : public Cap, public testing::WithParamInterface<unsigned> {
       const Size size =
           (random() % 4 == 0 ? 1 + random() % kMiB : kMiB + random() % (Size{4} << (20 + random() % 7)));
       const bool is_left_out =
-          (path.needs_simulator && !is_simulated()) || (&path == &path_named("managed") && !touches_managed_);
+          path.name == path_to_drop_ || (&path == &path_named("managed") && !touches_managed_);
       std::shared_lock working(pause_);
       if ((random() % 5 < 2 && !held.empty()) || held.size() == most_held) {
         std::swap(held[random() % held.size()], held.back());
         held.back()();
         held.pop_back();
-      } else if (Free free = is_left_out ? nullptr : path.take(size)) {
+      } else if (Free free = is_left_out       ? nullptr
+                             : imitates_limit_ ? take_as_at_the_limit(path, size, random() % 2 == 0)
+                                               : path.take(size)) {
         held.emplace_back([free = std::move(free), &path] {
           SCOPED_TRACE(path.name);
           free();
@@ -110,6 +111,8 @@ class Mix : public Cap, public testing::WithParamInterface<unsigned> {
   }
 
   std::shared_mutex pause_;
+  // The hardware suite names each suspect in turn.
+  const std::string path_to_drop_ = std::getenv("TEST_WITHOUT") != nullptr ? std::getenv("TEST_WITHOUT") : "";
 };
 
 TEST_P(Mix, OfEveryPathAcrossThreads) {
@@ -124,15 +127,16 @@ TEST_P(Mix, OfEveryPathAcrossThreads) {
 }
 
 // The control: with no limit every call goes straight to the driver, so a failure here is not gpuguard's.
-// In odd runs, the test itself makes the calls that gpuguard makes before a refusal.
+// In odd runs, the test itself makes the calls that gpuguard makes around a refusal.
 TEST_P(Mix, OnTheDriverAlone) {
   unsetenv("GPUGUARD_LIMIT");
+  imitates_limit_ = GetParam() % 2 == 1;
   start();
   const std::jthread trimmer([&](const std::stop_token& stop) {
     CUmemoryPool pool = nullptr;
     EXPECT_CU(cuCtxSetCurrent(context_));
     EXPECT_CU(cuDeviceGetMemPool(&pool, 0));
-    while (GetParam() % 2 == 1 && !stop.stop_requested() && !HasFailure()) {
+    while (imitates_limit_ && !stop.stop_requested() && !HasFailure()) {
       if (cuStreamQuery(nullptr) == CUDA_SUCCESS) EXPECT_CU(cuStreamSynchronize(nullptr));
       EXPECT_CU(cuMemPoolTrimTo(pool, 0));
       EXPECT_CU(cuDeviceGraphMemTrim(0));
@@ -143,6 +147,21 @@ TEST_P(Mix, OnTheDriverAlone) {
 }
 
 INSTANTIATE_TEST_SUITE_P(Cap, Mix, testing::Range(0U, 10U));
+
+// The calls from before CUDA 3.2 still allocate, in a context of that time.
+TEST_F(Cap, HoldsInA32BitContext) {
+  start_without_context();
+  const auto allocate = resolved<CUresult (*)(unsigned*, unsigned)>("cuMemAlloc", 2000);
+  ASSERT_CU(resolved<CUresult (*)(CUcontext*, unsigned, CUdevice)>("cuCtxCreate", 2000)(&context_, 0, 0));
+  unsigned address = 0;
+  for (const unsigned size : {200 * kMiB, 2 * kMiB}) {
+    for (unsigned taken = 0; allocate(&taken, size) == CUDA_SUCCESS; address = taken)
+      ASSERT_LE(on_card(), most());
+  }
+  EXPECT_GE(on_card(), kLimit / 100 * 95);
+  ASSERT_CU(resolved<CUresult (*)(unsigned)>("cuMemFree", 2000)(address));
+  EXPECT_CU(allocate(&address, 2 * kMiB));
+}
 
 TEST_F(Cap, SmallAllocationsArePackedAsTheCardPacksThem) {
   start();

@@ -75,6 +75,41 @@ TEST_F(Facts, AnAsyncFreeOfPlainMemoryIsDoneByTheNextSynchronise) {
   EXPECT_LE(on_card(), before + tolerance());
 }
 
+TEST_F(Facts, ThePlainBlockOfAnAsyncFreeHasAnAddressRangeForAsLongAsItTakesMemory) {
+  const Size before = on_card();
+  CUdeviceptr block = 0;
+  ASSERT_CU(cuMemAlloc(&block, 256 * kMiB));
+  ASSERT_CU(cuMemFreeAsync(block, nullptr));
+  while (cuStreamQuery(nullptr) == CUDA_ERROR_NOT_READY) continue;
+  EXPECT_EQ(cuMemGetAddressRange(nullptr, nullptr, block) == CUDA_SUCCESS, on_card() > before + 128 * kMiB);
+  ASSERT_CU(cuStreamSynchronize(nullptr));
+  EXPECT_THAT(cuMemGetAddressRange(nullptr, nullptr, block),
+              testing::AnyOf(CUDA_ERROR_NOT_FOUND, CUDA_ERROR_INVALID_VALUE));
+}
+
+TEST_F(Facts, AnEventOnTheLegacyStreamLetsAPoolShrinkAfterAPerThreadFree) {
+  const Size before = on_card();
+  CUevent event = nullptr;
+  path_named("async_per_thread").take(256 * kMiB)();
+  ASSERT_CU(cuEventCreate(&event, CU_EVENT_DISABLE_TIMING));
+  ASSERT_CU(cuEventRecord(event, nullptr));
+  ASSERT_CU(cuEventSynchronize(event));
+  EXPECT_LE(on_card(), before + tolerance());
+}
+
+TEST_F(Facts, AGraphsAddressIsGivenOutAgainOnlyOnceItIsFreedAndTheGraphIsDestroyed) {
+  const auto next_address = [] {
+    CUdeviceptr address = 0;
+    EXPECT_CU(cuGraphDestroy(graph_that_allocates(32 * kMiB, address)));
+    return address;
+  };
+  const CUdeviceptr first = next_address();
+  const Free free = path_named("graph").take(32 * kMiB);
+  EXPECT_NE(next_address(), first);
+  free();
+  fact() << "a graph's address " << (next_address() == first ? "comes" : "does not come") << " back\n";
+}
+
 TEST_F(Facts, OurQueriesAreSafeInARelaxedThreadDuringACapture) {
   CUmemoryPool pool = pool_on(CU_MEM_LOCATION_TYPE_DEVICE, 0);
   std::size_t size = 0;

@@ -1,6 +1,9 @@
 #include "tests/driver/paths.h"
 
+#include <unistd.h>
+
 #include <algorithm>
+#include <mutex>
 
 namespace {
 
@@ -11,12 +14,21 @@ Free granted(CUresult result, Free free) {
   return result == CUDA_SUCCESS ? std::move(free) : nullptr;
 }
 
-Free by_free(CUresult result, const CUdeviceptr& address) {
-  return granted(result, [address] { EXPECT_CU(cuMemFree(address)); });
+// On a GPU, the log then shows an address's history if the driver rejects its free.
+CUresult noted(const char* step, CUdeviceptr address, CUresult result) {
+  if (!is_simulated()) std::printf("thread %d: %s %#llx: %d\n", gettid(), step, address, result);
+  return result;
 }
 
-Free by_free_async(CUresult result, const CUdeviceptr& address) {
-  return granted(result, [address] { EXPECT_CU(cuMemFreeAsync(address, nullptr)); });
+Free by_free(CUresult result, const CUdeviceptr& address, const char* path = __builtin_FUNCTION()) {
+  return granted(noted(path, address, result),
+                 [address] { EXPECT_CU(noted("cuMemFree", address, cuMemFree(address))); });
+}
+
+Free by_free_async(CUresult result, const CUdeviceptr& address, const char* path = __builtin_FUNCTION()) {
+  return granted(noted(path, address, result), [address] {
+    EXPECT_CU(noted("cuMemFreeAsync", address, cuMemFreeAsync(address, nullptr)));
+  });
 }
 
 Size in_blocks(Size size) { return (size + 2 * kMiB - 1) / (2 * kMiB) * (2 * kMiB); }
@@ -29,13 +41,6 @@ Free plain(Size size) {
 Free plain_freed_async(Size size) {
   CUdeviceptr address = 0;
   return by_free_async(cuMemAlloc(&address, size), address);
-}
-
-Free plain_32_bit(Size size) {
-  unsigned address = 0;
-  const CUresult result = resolved<CUresult (*)(unsigned*, unsigned)>("cuMemAlloc", 2000)(&address, size);
-  return granted(result,
-                 [address] { EXPECT_CU(resolved<CUresult (*)(unsigned)>("cuMemFree", 2000)(address)); });
 }
 
 // The pitch is nearly twice the width.
@@ -147,21 +152,24 @@ Free as_nccl(Size size) {
       });
 }
 
-Free graph(Size size) {
+Free with_graph(Size size, auto launch) {
   CUdeviceptr address = 0;
   CUgraph built = graph_that_allocates(size, address);
   CUgraphExec instance = nullptr;
   EXPECT_CU(cuGraphInstantiateWithFlags(&instance, built, 0));
-  const CUresult result = cuGraphLaunch(instance, nullptr);
+  const CUresult result = launch(instance);
   EXPECT_CU(cuStreamSynchronize(nullptr));
   EXPECT_CU(cuGraphExecDestroy(instance));
   EXPECT_CU(cuGraphDestroy(built));
-  return by_free(result, address);
+  return by_free(result, address, "graph");
+}
+
+Free graph(Size size) {
+  return with_graph(size, [](CUgraphExec instance) { return cuGraphLaunch(instance, nullptr); });
 }
 
 constexpr std::array kPaths{Path{"plain", plain},
                             Path{"plain_freed_async", plain_freed_async},
-                            Path{"plain_32_bit", plain_32_bit, true},
                             Path{"pitched", pitched},
                             Path{"managed", managed},
                             Path{"array", array},
@@ -181,6 +189,26 @@ constexpr std::array kPaths{Path{"plain", plain},
 std::span<const Path> paths() { return kPaths; }
 
 const Path& path_named(std::string_view name) { return *std::ranges::find(kPaths, name, &Path::name); }
+
+Free take_as_at_the_limit(const Path& path, Size size, bool is_refused) {
+  static std::mutex one_graph_at_a_time;
+  if (&path != &path_named("graph")) {
+    Free free = path.take(size);
+    if (is_refused && free) std::exchange(free, nullptr)();
+    return free;
+  }
+  return with_graph(size, [&](CUgraphExec instance) {
+    const std::lock_guard lock(one_graph_at_a_time);
+    for (int tries = 0; tries < (is_refused ? 2 : 1); ++tries) {
+      EXPECT_CU(cuGraphUpload(instance, nullptr));
+      EXPECT_CU(cuStreamSynchronize(nullptr));
+      EXPECT_CU(cuDeviceGraphMemTrim(0));
+    }
+    if (is_refused) return CUDA_ERROR_OUT_OF_MEMORY;
+    EXPECT_CU(cuGraphUpload(instance, nullptr));
+    return cuGraphLaunch(instance, nullptr);
+  });
+}
 
 CUmemAllocationProp physical_on(CUmemLocationType type, int id) {
   CUmemAllocationProp properties{};

@@ -148,6 +148,8 @@ TEST_F(Pools, APendingFreeOutlastsTheEndOfOtherContextsAndOfANullStream) {
       ASSERT_CU(cuDevicePrimaryCtxRelease(1));
       EXPECT_NE(cuStreamDestroy(nullptr), CUDA_SUCCESS);
     }
+    EXPECT_NEAR(shown_free(), kLimit - on_card(), kMiB);
+    ASSERT_CU(cuStreamSynchronize(busy));
     EXPECT_NEAR(shown_free(), free_at_start, kMiB);
   }
 }

@@ -1,26 +1,42 @@
 """Whichever driver call fails, ours or the program's, the cap holds and everything comes back."""
 
-import re
 import sys
 
 import pytest
-from harness import ROOT
+from harness import LIBRARY, ROOT, SIMULATOR, exported_names
 
-TABLE = (ROOT / "shim/hooks/hook_table.h").read_text()
-HANDLER_OF = dict(re.findall(r"HOOK\((cu[A-Z]\w+), *\w*, *\d+, *\w+, *(\w+)", TABLE))
-OWN_CALLS = {
-    name
-    for header in ("driver.h", "nvml_reader.h")
-    for name in re.findall(r"  OWN_CALL\(([^_)]+)", (ROOT / "shim/cuda" / header).read_text())
+
+def calls_of(library):
+    return {name.split("_")[0] for name in exported_names(library) if name.startswith(("cu", "nvml"))}
+
+
+# Each is another form of a call that the tour makes.
+TWINS = {
+    "cuGLCtxCreate",
+    "cuVDPAUCtxCreate",
+    "cuLibraryLoadFromFile",
+    "cuMemGetMemPool",
+    "cuModuleLoad",
+    "cuModuleLoadDataEx",
+    "cuModuleLoadFatBinary",
+    "cuStreamBeginCaptureToGraph",
+    "cuStreamCreateWithPriority",
 }
 
 
 @pytest.mark.parametrize("traits", ["", "no-nvml"])
 def test_a_failure_at_each_turn_of_each_call(machine, traits):
-    command = [sys.executable, "-B", ROOT / "tests/support/tour.py", *OWN_CALLS | set(HANDLER_OF)]
+    drivers = calls_of(SIMULATOR / "libcuda.so.1")
+    command = [
+        sys.executable,
+        "-B",
+        ROOT / "tests/support/tour.py",
+        *drivers | calls_of(SIMULATOR / "libnvidia-ml.so.1"),
+    ]
     result = machine.run(command, limit="2G", log_level="off", GPUSIM_TRAITS=traits)
     assert result.err == ""
     struck = set(result.words)
-    assert {HANDLER_OF[name] for name in struck & set(HANDLER_OF)} == set(HANDLER_OF.values())
-    # This one is made only for a graph that is refused as it is instantiated.
-    assert {name for name in OWN_CALLS - struck if name.startswith("cu")} == {"cuGraphExecDestroy"}
+    assert (calls_of(LIBRARY) & drivers) - struck == TWINS
+    assert {"cuMemPoolTrimTo", "cuDeviceGraphMemTrim", "cuEventSynchronize", "nvmlInit"} <= struck, (
+        "gpuguard's own"
+    )

@@ -75,7 +75,9 @@ void damaged_ledger(const std::string& input) {
   for (void* record : records) std::memcpy(record, input.data(), input.size());
   for (void* table : tables) std::memcpy(table, input.data(), input.size());
   read_usage(own, chain.innermost_job().state_folder);
-  share.sweep();
+  ledger::Sweep sweep = share.begin_sweep();
+  sweep.run();
+  share.end_sweep(sweep);
   check(share.held() == kMiB && !share.try_raise(2 * kGiB));
   for (void* table : tables) std::memset(table, 0, input.size() + 4096);
 }

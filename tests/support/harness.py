@@ -25,8 +25,8 @@ def cuda_headers():
     return Path(re.search(r"^cuda_INCLUDE_DIR:PATH=(.*)", (BUILD / "CMakeCache.txt").read_text(), re.M)[1])
 
 
-def exported_names():
-    listing = subprocess.check_output(["nm", "-D", "--defined-only", LIBRARY], text=True)
+def exported_names(library=LIBRARY):
+    listing = subprocess.check_output(["nm", "-D", "--defined-only", library], text=True)
     return {line.split()[-1] for line in listing.splitlines()}
 
 

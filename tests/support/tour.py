@@ -1,12 +1,12 @@
 """Calls each kind of hook, with one driver call failing once.
 
-It fails each call that its arguments name, at each of its turns, and prints those that had one.
+Of the calls that its arguments name, it prints those that the tour makes, and fails each at each of its turns.
 """
 
 import os
 import sys
 import traceback
-from ctypes import CDLL, byref, c_int, c_size_t, c_uint, c_uint64, c_void_p
+from ctypes import CDLL, byref, c_bool, c_int, c_size_t, c_uint, c_uint64, c_void_p
 from itertools import count
 
 from client import MIB, allocate, blocks, card_count, cuda
@@ -154,6 +154,19 @@ def with_fault(fault):
     return status == 1
 
 
-for call in sys.argv[1:]:
+def calls_made(names):
+    reader, writer = os.pipe()
+    if os.fork() == 0:
+        os.environ["GPUSIM_FAIL"] = "none=1"
+        tour()
+        was_called = simulator().gpusim_was_called
+        was_called.restype = c_bool
+        os.write(writer, " ".join(name for name in names if was_called(name.encode())).encode())
+        os._exit(0)
+    assert os.wait()[1] == 0
+    return os.read(reader, 1 << 16).decode().split()
+
+
+for call in calls_made(sys.argv[1:]):
     if next(turn for turn in count(1) if not with_fault(f"{call}=2@{turn}")) > 1:
         print(call, flush=True)

@@ -18,6 +18,8 @@ Handle handle_numbered(std::uintptr_t number) {
 struct Answers {
   Bytes pool_reserve = 0;
   CUresult stream_query = CUDA_SUCCESS;
+  CUresult event_query = CUDA_SUCCESS;
+  bool is_block_released = false;
   int synchronisations = 0;
 };
 Answers answers;
@@ -40,6 +42,20 @@ std::unique_ptr<Driver> make_driver() {
   driver->cuStreamSynchronize = +[](CUstream) {
     ++answers.synchronisations;
     return CUDA_SUCCESS;
+  };
+  driver->cuEventCreate = +[](CUevent*, unsigned) { return CUDA_SUCCESS; };
+  driver->cuEventRecord = +[](CUevent, CUstream) {
+    answers.stream_query = answers.event_query;
+    return CUDA_SUCCESS;
+  };
+  driver->cuEventQuery = +[](CUevent) { return answers.event_query; };
+  driver->cuEventSynchronize = +[](CUevent) {
+    EXPECT_EQ(answers.event_query, CUDA_SUCCESS) << "this would have waited";
+    return CUDA_SUCCESS;
+  };
+  driver->cuMemGetAddressRange_v2 = +[](CUdeviceptr* start, std::size_t*, CUdeviceptr address) {
+    *start = address;
+    return answers.is_block_released ? CUDA_ERROR_NOT_FOUND : CUDA_SUCCESS;
   };
   return driver;
 }
@@ -134,6 +150,7 @@ class Tracked : public testing::Test, public EventSink {
   Tracking tracking_{cuda_, settings_, chain_, trim_pools};
   Card& card_ = *tracking_.cards.at(0, events_);
   Context context_{{&card_}};
+  const Queue queue_{handle_numbered<CUstream>(9), nullptr};
   int undone_ = 0;
 };
 
@@ -221,15 +238,46 @@ TEST_F(Tracked, PhysicalMemoryLivesUntilItsHandleAndEveryMappingAreGone) {
   EXPECT_EQ(used(), 0);
 }
 
-TEST_F(Tracked, AQueuedFreeIsRefundedOnceItsStreamIsIdleAndABusyOneIsNotWaitedFor) {
+// A synchronise would wait for whatever another thread has queued since the stream was seen idle.
+TEST_F(Tracked, AQueryRefundsAQueuedFreeOnceTheDriverHasReleasedItAndNeverSynchronises) {
   ASSERT_EQ(allocate({kBase, kBlock}), CUDA_SUCCESS);
-  give_back(tracking_.queued_frees, QueuedFree{{handle_numbered<CUstream>(9), nullptr}, kBase});
+  give_back(tracking_.queued_frees, QueuedFree{queue_, kBase});
+  EXPECT_EQ(tracking_.meter.current_use(card_, events_), kBlock);
+  answers.is_block_released = true;
   answers.stream_query = CUDA_ERROR_NOT_READY;
-  tracking_.queued_frees.settle(HandlesHeld(tracking_.handles));
-  EXPECT_EQ(std::tuple(used(), answers.synchronisations), std::tuple(kBlock, 0));
+  EXPECT_EQ(tracking_.meter.current_use(card_, events_), kBlock);
   answers.stream_query = CUDA_SUCCESS;
-  tracking_.queued_frees.settle(HandlesHeld(tracking_.handles));
-  EXPECT_EQ(used(), 0);
+  EXPECT_EQ(tracking_.meter.current_use(card_, events_), 0);
+  EXPECT_EQ(answers.synchronisations, 0);
+}
+
+TEST_F(Tracked, AQueuedFreeWhoseAddressIsGivenOutAgainHasBeenReleased) {
+  for (int round = 0; round < 3; ++round) {
+    ASSERT_EQ(allocate({kBase, kBlock}), CUDA_SUCCESS);
+    give_back(tracking_.queued_frees, QueuedFree{queue_, kBase});
+  }
+  EXPECT_EQ(used(), kBlock);
+  ASSERT_EQ(allocate({kBase, 2 * kBlock}), CUDA_SUCCESS);
+  EXPECT_EQ(tracking_.meter.current_use(card_, events_), 2 * kBlock);
+}
+
+TEST_F(Tracked, MakingRoomSynchronisesOnlyForAPlainBlockThatTheDriverKeeps) {
+  ASSERT_EQ(allocate_from(make_pool(), {kBase, kMiB}, 32 * kMiB), CUDA_SUCCESS);
+  give_back(tracking_.queued_frees, QueuedFree{queue_, kBase});
+  tracking_.queued_frees.wait_and_settle(HandlesHeld(tracking_.handles));
+  EXPECT_EQ(answers.synchronisations, 0);
+  ASSERT_EQ(allocate({kBase, kBlock}), CUDA_SUCCESS);
+  give_back(tracking_.queued_frees, QueuedFree{queue_, kBase});
+  tracking_.queued_frees.wait_and_settle(HandlesHeld(tracking_.handles));
+  EXPECT_EQ(std::tuple(used(), answers.synchronisations), std::tuple(32 * kMiB, 1));
+}
+
+TEST_F(Tracked, WorkThatIsQueuedJustAfterAStreamWasSeenIdleIsNotWaitedFor) {
+  ASSERT_EQ(allocate({kBase, kBlock}), CUDA_SUCCESS);
+  give_back(tracking_.queued_frees, QueuedFree{queue_, kBase});
+  answers.event_query = CUDA_ERROR_NOT_READY;
+  tracking_.queued_frees.wait_and_settle(HandlesHeld(tracking_.handles));
+  EXPECT_EQ(std::tuple(used(), answers.synchronisations), std::tuple(kBlock, 0));
 }
 
 TEST_F(Tracked, AContextTakesItsAllocationsWithItUnlessItsDestructionFails) {

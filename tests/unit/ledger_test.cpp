@@ -55,8 +55,11 @@ TEST_F(Shares, ARivalThatIsStoppedInMidClaimCountsAsHavingWon) {
   stopped.claim = {.bytes = 60 * kMiB, .is_pending = 1, .is_guess = 0};
   ASSERT_TRUE(ledger_.insert(ledger_->holdings, stopped));
   Share& share = join();
-  // Were it waited for each time, these would take a day.
-  for (int i = 0; i < 1'000'000; ++i) ASSERT_FALSE(share.try_raise(41 * kMiB));
+  EXPECT_FALSE(share.try_raise(41 * kMiB));
+  EXPECT_TRUE(share.take_undecided());
+  while (share.is_room_in_doubt()) usleep(1000);
+  EXPECT_FALSE(share.try_raise(41 * kMiB));
+  EXPECT_FALSE(share.take_undecided()) << "it was waited for a second time";
   EXPECT_TRUE(share.try_raise(40 * kMiB));
 }
 

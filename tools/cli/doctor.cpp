@@ -94,19 +94,14 @@ Json run_trial(const ScratchFolder& scratch, int timeout_seconds) {
   return checks;
 }
 
-void add_finding(Json& findings, const Json& found) {
-  if (std::ranges::any_of(findings, [&](const Json& known) { return known["cause"] == found["cause"]; }))
-    return;
-  Json& finding = findings.emplace_back();
-  for (const char* key : {"cause", "certainty", "evidence", "fix"})
-    finding[key] = without_home(found.value(key, ""));
+diagnosis::Finding finding_in(const Json& fields) {
+  return diagnosis::Finding::from_fields([&](const char* name) { return fields.value(name, ""); });
 }
 
 void add_finding(Json& findings, const diagnosis::Finding& found) {
-  add_finding(findings, Json{{"cause", found.cause},
-                             {"certainty", found.is_certain ? "certain" : "likely"},
-                             {"evidence", found.evidence},
-                             {"fix", found.fix}});
+  if (std::ranges::any_of(findings, [&](const Json& known) { return known["cause"] == found.cause; })) return;
+  Json& fields = findings.emplace_back();
+  for (const auto& [name, text] : found.fields()) fields[name] = without_home(text);
 }
 
 void read_log(const path& log, bool is_trial, Json& report) {
@@ -119,7 +114,7 @@ void read_log(const path& log, bool is_trial, Json& report) {
     const bool is_only_a_search =
         is_trial && report["checks"].back()["state"] == "absent" && contains(line, "libcudnn.so");
     if (is_only_a_search) continue;
-    if (name == "diagnosis") add_finding(report["findings"], event);
+    if (name == "diagnosis") add_finding(report["findings"], finding_in(event));
     if (name == "failed" || name == "problem" || name == "refused")
       report["failures"].push_back(without_home(event.value("message", "")));
   }
@@ -180,13 +175,8 @@ void print(const Json& report, bool is_healthy) {
     fmt::print("{}\n", printable(report["failures"][i].get<std::string>()));
   }
   for (const Json& finding : report["findings"]) {
-    const std::string cause = finding["cause"];
-    const auto evidence = cause == "unknown"
-                              ? "unknown"
-                              : fmt::format("{}{} ({})", finding["certainty"] == "likely" ? "likely, " : "",
-                                            finding["evidence"].get<std::string>(), cause);
-    fmt::print("  {}  {}\n  {}    {}\n", coloured(Colour::bold, "cause:"), printable(evidence),
-               coloured(Colour::bold, "fix:"), printable(finding["fix"].get<std::string>()));
+    for (const auto& [label, note] : finding_in(finding).notes())
+      fmt::print("  {}{:{}}{}\n", coloured(Colour::bold, label + ':'), "", 7 - label.size(), printable(note));
   }
   if (report["findings"].empty())
     fmt::print("{}\n", is_healthy ? "No fault found." : "The program failed, but no CUDA start-up call did.");

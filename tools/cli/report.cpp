@@ -99,8 +99,8 @@ void write_report(const Options& options) {
 
   report::Analysis analysis;
   const auto take = [&](const report::Record& record) {
-    const report::Seat* seat = analysis.take(record);
-    if (perfetto) perfetto->add(record, seat);
+    const report::Holder* holder = analysis.take(record);
+    if (perfetto) perfetto->add(record, holder);
   };
   {
     Progress progress;

@@ -39,27 +39,27 @@ void change(const Run& run, Site& site, Bytes added, Bytes removed) {
   site.live += added - removed;
 }
 
-void set_used(Seat& seat, std::uint64_t time, Bytes used) {
+void set_used(Holder& holder, std::uint64_t time, Bytes used) {
   // Threads write their lines in any order.
-  if (time < seat.used_at) return;
-  Run& run = *seat.run;
-  run.used += used - std::exchange(seat.used, used);
+  if (time < holder.used_at) return;
+  Run& run = *holder.run;
+  run.used += used - std::exchange(holder.used, used);
   run.last_time = std::max(run.last_time, time);
-  seat.used_at = time;
-  seat.peak = std::max(seat.peak, used);
-  seat.timeline.add(time, used);
+  holder.used_at = time;
+  holder.peak = std::max(holder.peak, used);
+  holder.timeline.add(time, used);
   run.timeline.add(time, run.used);
   if (run.used < run.peak || used == 0) return;
   if (run.used > run.peak) run.peak_time = time;
   run.peak = run.used;
 }
 
-void leave(Seat& seat, std::uint64_t time) {
-  for (const auto& [id, allocation] : std::exchange(seat.live, {})) {
-    change(*seat.run, *allocation.first, 0, allocation.second);
+void leave(Holder& holder, std::uint64_t time) {
+  for (const auto& [id, allocation] : std::exchange(holder.live, {})) {
+    change(*holder.run, *allocation.first, 0, allocation.second);
     allocation.first->never_freed += allocation.second;
   }
-  if (seat.used != 0) set_used(seat, std::max(time, seat.used_at), 0);
+  if (holder.used != 0) set_used(holder, std::max(time, holder.used_at), 0);
 }
 
 void add_refusal(Run& run, const Record& record, const CallStack& stack) {
@@ -101,16 +101,16 @@ void Analysis::introduce_card(Process& process, const Record& record) {
   const Record& start = process.start;
   Run& run = runs_[fmt::format(
       "{} {} {}", start.host, record.uuid.empty() ? std::to_string(record.gpu) : record.uuid, start.job_key)];
-  if (run.seats.empty()) run.first_time = run.last_time = record.time;
+  if (run.holders.empty()) run.first_time = run.last_time = record.time;
   run.job = start.job;
   run.uuid = record.uuid;
   run.total = record.total;
   run.limit = record.limit;
-  if (!process.seats.contains(record.gpu))
-    process.seats[record.gpu] = &run.seats.emplace_back(Seat{&run, start.pid, start.name});
+  if (!process.holders.contains(record.gpu))
+    process.holders[record.gpu] = &run.holders.emplace_back(Holder{&run, start.pid, start.name});
 }
 
-const Seat* Analysis::take(const Record& record) {
+const Holder* Analysis::take(const Record& record) {
   const std::string_view event = record.event;
   if (event == "start") {
     if (record.format != kTraceFormat) throw BadRecord("this is not a gpuguard trace");
@@ -128,14 +128,14 @@ const Seat* Analysis::take(const Record& record) {
     ++failures_[fmt::format("{}: {} at {}", record.call, record.error,
                             defined(process.stacks, record.stack, "stack").line())];
   if (event == "exit") {
-    for (const auto& [gpu, seat] : process.seats) leave(*seat, record.time);
+    for (const auto& [gpu, holder] : process.holders) leave(*holder, record.time);
   }
   if (event == "stack" || event == "gpu" || event == "failed" || event == "exit") return nullptr;
 
-  Seat& seat = *defined(process.seats, record.gpu, "gpu");
-  Run& run = *seat.run;
+  Holder& holder = *defined(process.holders, record.gpu, "gpu");
+  Run& run = *holder.run;
   if (event == "members") {
-    for (Seat& other : run.seats) {
+    for (Holder& other : run.holders) {
       if (other.used != 0 && other.used_at < record.time &&
           std::ranges::count(record.pids, std::to_string(other.pid)) == 0)
         leave(other, record.time);
@@ -144,27 +144,27 @@ const Seat* Analysis::take(const Record& record) {
   }
   if (event == "alloc") {
     Site& site = run.sites[&defined(process.stacks, record.stack, "stack")];
-    if (!seat.live.try_emplace(record.id, &site, record.size).second)
+    if (!holder.live.try_emplace(record.id, &site, record.size).second)
       throw BadRecord(fmt::format("allocation {} is live already", record.id));
     change(run, site, record.size, 0);
   }
   // A free may come after the exit line, from a destructor.
-  if (const auto freed = event == "free" ? seat.live.find(record.id) : seat.live.end();
-      freed != seat.live.end()) {
+  if (const auto freed = event == "free" ? holder.live.find(record.id) : holder.live.end();
+      freed != holder.live.end()) {
     change(run, *freed->second.first, 0, freed->second.second);
-    seat.live.erase(freed);
+    holder.live.erase(freed);
   }
-  set_used(seat, record.time, record.used);
+  set_used(holder, record.time, record.used);
   // A pool fills its reserve without raising the total, so an allocation at the peak belongs to it.
   if (run.used == run.peak && event != "free" && (event == "alloc" || run.peak_time == record.time))
     ++run.peaks;
   if (event == "refused") add_refusal(run, record, defined(process.stacks, record.stack, "stack"));
-  return &seat;
+  return &holder;
 }
 
 void Analysis::finish() {
   for (auto& [key, run] : runs_) {
-    for (Seat& seat : run.seats) leave(seat, run.last_time);
+    for (Holder& holder : run.holders) leave(holder, run.last_time);
   }
 }
 

@@ -44,7 +44,7 @@ struct Refusal {
 struct Run;
 
 // One process on one card.
-struct Seat {
+struct Holder {
   Run* run;
   std::uint64_t pid;
   std::string name;
@@ -70,7 +70,7 @@ struct Run {
   std::uint64_t last_time = 0;
   Timeline timeline;
   Timeline refusal_marks;
-  std::list<Seat> seats;
+  std::list<Holder> holders;
   std::unordered_map<const CallStack*, Site> sites;
   std::map<std::pair<const CallStack*, Bytes>, Refusal> refusals;
   std::uint64_t refusal_count = 0;
@@ -82,8 +82,8 @@ struct Run {
 
 class Analysis {
  public:
-  // Returns the seat that the record is about, if any. Throws BadRecord.
-  const Seat* take(const Record& record);
+  // Returns the holder that the record is about, if any. Throws BadRecord.
+  const Holder* take(const Record& record);
   void finish();
 
   // Highest peak first.
@@ -95,7 +95,7 @@ class Analysis {
  private:
   struct Process {
     Record start;
-    std::map<std::uint64_t, Seat*> seats{};
+    std::map<std::uint64_t, Holder*> holders{};
     std::unordered_map<std::uint64_t, CallStack> stacks{};
   };
 

@@ -53,16 +53,17 @@ class Chart {
     svg += fmt::format(R"(<path d="{}V{}Z" fill="#dfe5ec" stroke="#8894a4"/>)", path(run_.timeline), y(0));
     std::string keys = key("#8894a4", "the whole job");
 
-    std::vector<const Seat*> seats;
-    for (const Seat& seat : run_.seats) seats.push_back(&seat);
-    std::ranges::stable_sort(seats, std::greater{}, &Seat::peak);
-    for (std::size_t i = 0; i < std::min(seats.size(), kColours.size()); ++i) {
+    std::vector<const Holder*> holders;
+    for (const Holder& holder : run_.holders) holders.push_back(&holder);
+    std::ranges::stable_sort(holders, std::greater{}, &Holder::peak);
+    for (std::size_t i = 0; i < std::min(holders.size(), kColours.size()); ++i) {
       svg += fmt::format(R"(<path class="process" d="{}" fill="none" stroke="{}" stroke-width="1.6"/>)",
-                         path(seats[i]->timeline), kColours[i]);
-      keys += key(kColours[i], fmt::format("{} {}", seats[i]->name, seats[i]->pid));
+                         path(holders[i]->timeline), kColours[i]);
+      keys += key(kColours[i], fmt::format("{} {}", holders[i]->name, holders[i]->pid));
     }
-    if (seats.size() > kColours.size())
-      keys += key("#fff", fmt::format("{} smaller processes are not drawn", seats.size() - kColours.size()));
+    if (holders.size() > kColours.size())
+      keys +=
+          key("#fff", fmt::format("{} smaller processes are not drawn", holders.size() - kColours.size()));
     if (run_.limit != 0) {
       svg += fmt::format(
           R"(<path class="limit" d="M{0} {1:.1f}H{2}"/><text class="red" x="{3}" y="{4:.1f}">limit {5}</text>)",

@@ -8,7 +8,7 @@ namespace gpuguard::report {
 
 PerfettoWriter::PerfettoWriter(std::ostream& out) : out_(out) { out_ << R"({"traceEvents":[)"; }
 
-void PerfettoWriter::add(const Record& record, const Seat* seat) {
+void PerfettoWriter::add(const Record& record, const Holder* holder) {
   const std::size_t number = numbers_.try_emplace(record.process, numbers_.size() + 1).first->second;
   const auto write = [&](char phase, std::string_view name, const std::string& details) {
     out_ << std::exchange(separator_, ",\n")
@@ -18,8 +18,8 @@ void PerfettoWriter::add(const Record& record, const Seat* seat) {
   using Json = nlohmann::json;
   if (record.event == "start")
     write('M', "process_name", Json{{"name", fmt::format("{} {}", record.name, record.pid)}}.dump());
-  if (seat != nullptr)
-    write('C', fmt::format("GPU {}", record.gpu), fmt::format(R"({{"bytes":{}}})", seat->used));
+  if (holder != nullptr)
+    write('C', fmt::format("GPU {}", record.gpu), fmt::format(R"({{"bytes":{}}})", holder->used));
   if (record.event == "refused")
     write('i', "refused", Json{{"call", record.call}, {"size", record.size}}.dump());
   if (record.event == "failed")

@@ -12,7 +12,7 @@ class PerfettoWriter {
  public:
   explicit PerfettoWriter(std::ostream& out);
 
-  void add(const Record& record, const Seat* seat);
+  void add(const Record& record, const Holder* holder);
   void finish();
 
  private:

@@ -37,6 +37,7 @@ struct Faults {
   std::mutex mutex;
   std::atomic<int> injected = 0;
   std::map<std::string, Fault, std::less<>> by_name;
+  std::set<std::string, std::less<>> called;
 };
 
 bool is_verbose() { return !setting("GPUSIM_VERBOSE", "").empty(); }
@@ -53,7 +54,9 @@ std::atomic<bool> may_have_faults = true;
 int look_up_fault(const char* symbol) {
   const std::string_view name = symbol;
   const std::lock_guard lock(faults().mutex);
-  const auto found = faults().by_name.find(name.substr(0, name.find('_')));
+  const std::string_view base = name.substr(0, name.find('_'));
+  if (!faults().called.contains(base)) faults().called.emplace(base);
+  const auto found = faults().by_name.find(base);
   if (found == faults().by_name.end()) return 0;
   Fault& fault = found->second;
   if (fault.code == kHang) {
@@ -76,6 +79,11 @@ int stub_result(const char* symbol, int code) {
 void gpusim_fail(const char* faults) {
   const std::lock_guard lock(gpusim::faults().mutex);
   gpusim::faults().set(faults);
+}
+
+bool gpusim_was_called(const char* name) {
+  const std::lock_guard lock(gpusim::faults().mutex);
+  return gpusim::faults().called.contains(name);
 }
 
 int gpusim_faults_injected() { return gpusim::faults().injected; }

@@ -23,3 +23,5 @@ int stub_result(const char* symbol, int code);
 // Replaces GPUSIM_FAIL in a running process.
 extern "C" void gpusim_fail(const char* faults);
 extern "C" int gpusim_faults_injected();
+// Whether the program or gpuguard has made this call while some fault was set.
+extern "C" bool gpusim_was_called(const char* name);

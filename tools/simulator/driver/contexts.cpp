@@ -52,10 +52,11 @@ void destroy(CUcontext context) {
   context->is_live = context->has_heap = false;
 }
 
-CUresult create(const char* symbol, CUcontext* created, CUdevice device) {
+CUresult create(const char* symbol, CUcontext* created, CUdevice device, bool is_32_bit = false) {
   return call(symbol, [&] {
     require(created != nullptr);
     CUcontext context = &state().contexts.emplace_back(CUctx_st{device_at(device).primary.device, false, 1});
+    context->is_32_bit = is_32_bit;
     start(context);
     stack.push(context);
     *created = context;
@@ -117,7 +118,7 @@ using namespace gpusim;
 extern "C" {
 
 CUresult cuCtxCreate(CUcontext* context, unsigned /*flags*/, CUdevice device) {
-  return create(__func__, context, device);
+  return create(__func__, context, device, true);
 }
 CUresult cuCtxCreate_v2(CUcontext* context, unsigned /*flags*/, CUdevice device) {
   return create(__func__, context, device);

@@ -48,11 +48,16 @@ CUresult add_any_node(const char* symbol, CUgraphNode* node, CUgraph graph, CUgr
 
 }  // namespace
 
+// As on a card, an address is given out again once no graph names it and its allocation has been freed.
 Address add_allocation(CUgraph graph, CUdevice device, Size size) {
-  static Address next = Address{0x50} << 40;
+  static auto* users = new std::map<Address, std::weak_ptr<Address>>;
   require(size != 0 && size <= machine().cards[device_at(device).card], CUDA_ERROR_OUT_OF_MEMORY);
-  graph->steps.push_back({next += kBlock, round_up(size, kBlock), device});
-  return next;
+  Address address = Address{0x50} << 40;
+  const auto is_live = [&](const Device& one) { return one.graph_allocations.contains(address); };
+  while (!(*users)[address].expired() || std::ranges::any_of(state().devices, is_live)) address += kBlock;
+  (*users)[address] = graph->addresses.emplace_back(std::make_shared<Address>(address));
+  graph->steps.push_back({address, round_up(size, kBlock), device});
+  return address;
 }
 
 bool free_graph_allocation(Address address) {

@@ -51,6 +51,7 @@ void touch(Address address, Size size) {
 CUresult allocate_into(const char* symbol, auto* address, Kind kind, Size size) {
   return call(symbol, [&] {
     require(address != nullptr && size != 0);
+    if (kind != Kind::pinned) require_abi(kind == Kind::narrow);
     unsafe_call();
     if constexpr (std::is_same_v<decltype(address), void**>) {
       *address = as_pointer(allocate(kind, size));
@@ -82,6 +83,7 @@ CUresult read_figures(const char* symbol, auto* free, auto* total) {
   return call(symbol, [&] {
     constexpr Size kMost = std::numeric_limits<std::remove_pointer_t<decltype(free)>>::max();
     const int card = card_of(current_context());
+    require_abi(kMost == UINT32_MAX);
     unsafe_call();
     if (free != nullptr) store(free, std::min(machine().cards[card] - shown_as_used(card), kMost));
     if (total != nullptr) store(total, std::min(machine().cards[card], kMost));

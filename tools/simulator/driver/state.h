@@ -63,12 +63,14 @@ struct CUctx_st {
   int references = 0;
   gpusim::Size implicit = 0;
   bool has_heap = false;  // for malloc in kernels
+  bool is_32_bit = false;
   std::map<CUlimit, gpusim::Size> limits{};
   std::map<gpusim::Kind, gpusim::Heap> heaps{};
 };
 
 struct CUgraph_st {
   std::vector<gpusim::GraphStep> steps;
+  std::vector<std::shared_ptr<gpusim::Address>> addresses;  // shared with its instances
 };
 
 struct CUstream_st {
@@ -173,6 +175,10 @@ std::pair<int, Use> payer_at(const CUmemLocation& location);
 
 // contexts.cpp
 CUcontext current_context();
+// The calls from before CUDA 3.2 work only in the contexts of that time, and their successors only in others.
+inline void require_abi(bool is_32_bit) {
+  require(current_context()->is_32_bit == is_32_bit, CUDA_ERROR_INVALID_CONTEXT);
+}
 inline int card_of(CUcontext context) { return device_at(context->device).card; }
 void resize_implicit(CUcontext context, Size from, Size to);
 void set_limit(CUcontext context, CUlimit limit, Size value);

@@ -5,6 +5,11 @@
 
 #include "tools/simulator/driver/state.h"
 
+struct CUevent_st {
+  CUcontext context;
+  std::vector<CUstream> streams{};  // whose work it follows
+};
+
 namespace gpusim {
 namespace {
 
@@ -39,10 +44,14 @@ CUstream find_stream(CUstream handle) {
   return stream;
 }
 
-void observe(CUstream stream) {
-  for (const Address address : std::exchange(stream->queued_frees, {})) free_allocation(address);
+void observe_pools_and_graphs(CUstream stream) {
   for (Device& device : state().devices) device.graph_streams.erase(stream);
   observe_pools(stream);
+}
+
+void observe(CUstream stream) {
+  for (const Address address : std::exchange(stream->queued_frees, {})) free_allocation(address);
+  observe_pools_and_graphs(stream);
 }
 
 // Returns whether the stream is idle.
@@ -66,11 +75,19 @@ std::vector<CUstream> awaited_by(CUstream handle) {
   return is_legacy(handle) ? current_streams(false) : std::vector{stream};
 }
 
-CUresult synchronize(const char* symbol, auto list_streams) {
+const std::vector<CUstream>& streams_before(CUevent event) {
+  require(event != nullptr, CUDA_ERROR_INVALID_HANDLE);
+  std::erase_if(event->streams, [](CUstream stream) {
+    return !state().streams.contains(stream) || stream->capture != nullptr;
+  });
+  return event->streams;
+}
+
+CUresult synchronize(const char* symbol, auto list_streams, void (*finish)(CUstream) = observe) {
   for (bool is_idle = false;; std::this_thread::yield()) {
     const CUresult result = call(symbol, [&] {
       is_idle = std::ranges::all_of(list_streams(), query);
-      if (is_idle) std::ranges::for_each(list_streams(), observe);
+      if (is_idle) std::ranges::for_each(list_streams(), finish);
     });
     if (is_idle || result != CUDA_SUCCESS) return result;
   }
@@ -161,19 +178,25 @@ CUresult cuLaunchHostFunc(CUstream /*stream*/, CUhostFn function, void* data) {
 }
 
 CUresult cuEventCreate(CUevent* event, unsigned /*flags*/) {
-  return call(__func__, [&] { store(event, reinterpret_cast<CUevent>(new char)); });
+  return call(__func__, [&] { store(event, new CUevent_st{current_context()}); });
 }
 CUresult cuEventDestroy_v2(CUevent event) {
-  return call(__func__, [&] { delete reinterpret_cast<char*>(event); });
+  return call(__func__, [&] { delete event; });
 }
-CUresult cuEventRecord(CUevent event, CUstream /*stream*/) {
-  return call(__func__, [&] { require(event != nullptr); });
+CUresult cuEventRecord(CUevent event, CUstream stream) {
+  return call(__func__, [&] {
+    require(event != nullptr && event->context == stream_of(stream)->context, CUDA_ERROR_INVALID_HANDLE);
+    event->streams = awaited_by(stream);
+  });
 }
 CUresult cuEventQuery(CUevent event) {
-  return call(__func__, [&] { require(event != nullptr); });
+  return call(__func__, [&] {
+    require(std::ranges::none_of(streams_before(event), is_waiting), CUDA_ERROR_NOT_READY);
+  });
 }
+// NVIDIA promises that this lets pools shrink, and nothing of plain blocks.
 CUresult cuEventSynchronize(CUevent event) {
-  return call(__func__, [&] { require(event != nullptr); });
+  return synchronize(__func__, [&] { return streams_before(event); }, observe_pools_and_graphs);
 }
 
 CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode* mode) {

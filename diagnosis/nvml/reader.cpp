@@ -1,0 +1,50 @@
+#include "diagnosis/nvml/reader.h"
+
+namespace gpuguard {
+
+NvmlReader::NvmlReader(const NvmlCalls& calls)
+    : calls_(calls), is_started_(calls_.nvmlInit_v2() == NVML_SUCCESS) {}
+
+nvmlDevice_t NvmlReader::device(const std::string& uuid) const {
+  if (!is_started_ || uuid.empty()) return nullptr;
+  // CUDA gives only the bytes of a UUID, not whether they name a card or a MIG instance.
+  for (const std::string& labelled : {uuid, "MIG" + uuid.substr(3)}) {
+    nvmlDevice_t found = nullptr;
+    if (calls_.nvmlDeviceGetHandleByUUID(labelled.c_str(), &found) == NVML_SUCCESS) return found;
+  }
+  return nullptr;
+}
+
+int NvmlReader::index(const std::string& uuid) const {
+  nvmlDevice_t found = device(uuid);
+  return found != nullptr ? calls_.index_of(found) : -1;
+}
+
+std::vector<CardName> NvmlReader::cards() const {
+  std::vector<CardName> found;
+  unsigned count = 0;
+  if (is_started_) calls_.nvmlDeviceGetCount_v2(&count);
+  for (unsigned index = 0; index < count; ++index) {
+    nvmlDevice_t card = nullptr;
+    if (calls_.nvmlDeviceGetHandleByIndex_v2(index, &card) != NVML_SUCCESS) continue;
+    found.push_back({static_cast<int>(index), calls_.uuid_of(card)});
+    for (nvmlDevice_t instance : calls_.mig_instances_of(card))
+      found.push_back({static_cast<int>(index), calls_.uuid_of(instance)});
+  }
+  return found;
+}
+
+std::optional<std::vector<ProcessUse>> NvmlReader::processes(const std::string& uuid) const {
+  nvmlDevice_t found = device(uuid);
+  auto list = found != nullptr ? calls_.processes_on(found) : std::nullopt;
+  if (list) std::erase_if(*list, [](const ProcessUse& process) { return process.used == kUnlimited; });
+  return list;
+}
+
+std::optional<Bytes> NvmlReader::free_memory(const std::string& uuid) const {
+  nvmlDevice_t found = device(uuid);
+  const auto memory = found != nullptr ? calls_.memory_of(found) : std::nullopt;
+  return memory ? std::optional(memory->free) : std::nullopt;
+}
+
+}  // namespace gpuguard

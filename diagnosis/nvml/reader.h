@@ -1,0 +1,27 @@
+// Asks NVML about cards by their UUIDs, as CUDA gives them.
+#pragma once
+
+#include "diagnosis/nvml/calls.h"
+
+namespace gpuguard {
+
+// Holds NVML open for good, so the program's own nvmlShutdown does not end our measurements.
+class NvmlReader {
+ public:
+  explicit NvmlReader(const NvmlCalls& calls);
+
+  [[nodiscard]] std::optional<std::vector<ProcessUse>> processes(const std::string& uuid) const;
+  [[nodiscard]] std::optional<Bytes> free_memory(const std::string& uuid) const;
+
+  [[nodiscard]] int index(const std::string& uuid) const;
+  // Every card and MIG instance, with its index for an ordinal.
+  [[nodiscard]] std::vector<CardName> cards() const;
+
+ private:
+  [[nodiscard]] nvmlDevice_t device(const std::string& uuid) const;
+
+  const NvmlCalls& calls_;
+  bool is_started_;
+};
+
+}  // namespace gpuguard
