@@ -4,6 +4,8 @@ add_library(policy STATIC
   settings/site.cpp settings/site_file.cpp settings/view.cpp settings/visible_devices.cpp
   accounts/ancestry.cpp accounts/chain.cpp accounts/container.cpp accounts/job.cpp accounts/ledger.cpp
   accounts/recall.cpp accounts/segment.cpp accounts/share.cpp accounts/usage.cpp
-  memory/implicit_memory.cpp)
+  memory/implicit_memory.cpp
+  queue/applicant.cpp queue/board.cpp queue/gauge.cpp queue/lookout.cpp queue/plan.cpp queue/rooms.cpp queue/sleep.cpp
+  queue/status.cpp queue/waiter.cpp)
 target_link_libraries(policy PUBLIC headers::fmt headers::robin_map Threads::Threads)
 set_target_properties(policy PROPERTIES CXX_VISIBILITY_PRESET hidden)

@@ -1,5 +1,6 @@
 import pytest
 from harness import Machine
+from lab import Lab
 
 
 @pytest.fixture
@@ -8,3 +9,10 @@ def machine(tmp_path):
     yield machine
     for worker in machine.workers:
         worker.kill()
+
+
+@pytest.fixture
+def lab(machine):
+    lab = Lab(machine)
+    yield lab
+    lab.close()

@@ -41,7 +41,8 @@ struct Incident {
   bool is_integrated = false;
   std::optional<MemoryFigures> memory;
   Bytes largest_allocation = 0;
-  Bytes awaited = 0;                    // the free memory that GPUGUARD_WAIT waited for in vain
+  Bytes awaited = 0;  // the free memory that GPUGUARD_WAIT waited for in vain
+  std::string wait_ending;
   std::optional<Bytes> refusing_limit;  // if gpuguard refused memory inside the call
 
   std::optional<Version> driver_cuda;

@@ -33,6 +33,12 @@ int NvmlCalls::index_of(nvmlDevice_t device) const {
   return nvmlDeviceGetIndex(device, &index) == NVML_SUCCESS ? static_cast<int>(index) : -1;
 }
 
+std::string NvmlCalls::model_of(nvmlDevice_t device) const {
+  std::array<char, NVML_DEVICE_NAME_V2_BUFFER_SIZE> name{};
+  nvmlDeviceGetName(device, name.data(), static_cast<unsigned>(name.size()));
+  return name.data();
+}
+
 std::string NvmlCalls::uuid_of(nvmlDevice_t device) const {
   std::array<char, NVML_DEVICE_UUID_V2_BUFFER_SIZE> uuid{};
   nvmlDeviceGetUUID(device, uuid.data(), static_cast<unsigned>(uuid.size()));

@@ -55,7 +55,8 @@ class NvmlCalls {
 
   // A MIG instance has its card's. -1 if NVML does not say.
   [[nodiscard]] int index_of(nvmlDevice_t device) const;
-  // Empty if NVML does not say.
+  // These two are empty if NVML does not say.
+  [[nodiscard]] std::string model_of(nvmlDevice_t device) const;
   [[nodiscard]] std::string uuid_of(nvmlDevice_t device) const;
   [[nodiscard]] bool has_mig_enabled(nvmlDevice_t card) const;
   [[nodiscard]] std::vector<nvmlDevice_t> mig_instances_of(nvmlDevice_t card) const;

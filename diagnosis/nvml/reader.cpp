@@ -41,6 +41,25 @@ std::optional<std::vector<ProcessUse>> NvmlReader::processes(const std::string& 
   return list;
 }
 
+std::vector<queue::Gauge> NvmlReader::gauges() const {
+  std::vector<queue::Gauge> gauges;
+  for (const CardName& card : cards()) {
+    nvmlDevice_t found = device(card.uuid);
+    const auto memory = found != nullptr ? calls_.memory_of(found) : std::nullopt;
+    // Root can read a card that is cut into instances, but nobody can run on it whole.
+    if (!memory || memory->total == 0 || (card.uuid.starts_with("GPU") && calls_.has_mig_enabled(found)))
+      continue;
+    const auto free = [this, found] {
+      const auto now = calls_.memory_of(found);
+      return now ? std::optional(now->free) : std::nullopt;
+    };
+    const auto list = [this, found] { return calls_.processes_on(found); };
+    gauges.push_back(
+        {{-1, card.uuid, card.ordinal}, minus(memory->total, calls_.reserve_of(found)), free, list});
+  }
+  return gauges;
+}
+
 std::optional<Bytes> NvmlReader::free_memory(const std::string& uuid) const {
   nvmlDevice_t found = device(uuid);
   const auto memory = found != nullptr ? calls_.memory_of(found) : std::nullopt;

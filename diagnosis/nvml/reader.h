@@ -2,6 +2,7 @@
 #pragma once
 
 #include "diagnosis/nvml/calls.h"
+#include "policy/queue/gauge.h"
 
 namespace gpuguard {
 
@@ -13,9 +14,12 @@ class NvmlReader {
   [[nodiscard]] std::optional<std::vector<ProcessUse>> processes(const std::string& uuid) const;
   [[nodiscard]] std::optional<Bytes> free_memory(const std::string& uuid) const;
 
+  [[nodiscard]] std::string model(const std::string& uuid) const { return calls_.model_of(device(uuid)); }
   [[nodiscard]] int index(const std::string& uuid) const;
   // Every card and MIG instance, with its index for an ordinal.
   [[nodiscard]] std::vector<CardName> cards() const;
+  // Those whose memory can be read, with no ordinals. They must not outlive this.
+  [[nodiscard]] std::vector<queue::Gauge> gauges() const;
 
  private:
   [[nodiscard]] nvmlDevice_t device(const std::string& uuid) const;

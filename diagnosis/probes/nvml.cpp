@@ -39,9 +39,7 @@ NvmlCard read_card(const NvmlCalls& nvml, unsigned index) {
   card.is_lost = found == NVML_ERROR_GPU_IS_LOST;
   if (found != NVML_SUCCESS) return card;
 
-  std::array<char, NVML_DEVICE_NAME_V2_BUFFER_SIZE> name{};
-  nvml.nvmlDeviceGetName(device, name.data(), static_cast<unsigned>(name.size()));
-  card.name = name.data();
+  card.name = nvml.model_of(device);
   card.uuid = nvml.uuid_of(device);
   card.memory = nvml.memory_of(device);
   card.reserved = nvml.reserve_of(device);

@@ -39,8 +39,9 @@ bool holds_most(const Facts& facts) {
 std::string what_is_free(const Facts& facts) {
   const MemoryFigures memory = *card_memory(facts);
   if (facts.incident.awaited != 0) {
-    return fmt::format("GPUGUARD_WAIT ran out before {} was free and promised to no other job ({} is free)",
-                       format_bytes(facts.incident.awaited), format_bytes(memory.free));
+    return fmt::format("{} before {} was free and promised to no other job ({} is free)",
+                       facts.incident.wait_ending, format_bytes(facts.incident.awaited),
+                       format_bytes(memory.free));
   }
   return fmt::format("only {} of {} is free", format_bytes(memory.free), format_bytes(memory.total));
 }

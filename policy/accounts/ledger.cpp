@@ -41,12 +41,13 @@ std::uint32_t tag_of(Key card) { return static_cast<std::uint32_t>(card >> 32) |
 
 }  // namespace
 
-Ledger::Ledger(Segment segment)
-    : segment_(std::move(segment)), self_{getpid(), namespace_of("pid"), boot_time_ns()} {}
+ProcessId own_process_id() { return {getpid(), namespace_of("pid"), boot_time_ns()}; }
+
+Ledger::Ledger(Segment segment) : segment_(std::move(segment)), self_(own_process_id()) {}
 
 std::vector<Ledger> Ledger::existing(bool of_all_users) {
   std::vector<Ledger> ledgers;
-  for (Segment& segment : Segment::existing(sizeof(Layout), of_all_users))
+  for (Segment& segment : Segment::existing(kKind, of_all_users))
     ledgers.push_back(Ledger(std::move(segment)));
   return ledgers;
 }

@@ -11,13 +11,15 @@
 
 namespace gpuguard::ledger {
 
+ProcessId own_process_id();
+
 // An exiting process has lost its beacon, but the driver may not have freed its memory yet.
 enum class Life { running, exiting, gone };
 
 class Ledger {
  public:
   // Makes it if need be. Throws std::system_error.
-  static Ledger own() { return Ledger(Segment::own(sizeof(Layout))); }
+  static Ledger own() { return Ledger(Segment::own(kKind)); }
   static std::vector<Ledger> existing(bool of_all_users = false);
 
   [[nodiscard]] unsigned uid() const { return segment_.uid(); }
@@ -58,6 +60,8 @@ class Ledger {
   void learn_context_size(Key card, Bytes size) const;
 
  private:
+  static constexpr SegmentKind kKind{sizeof(Layout), 0600};
+
   explicit Ledger(Segment segment);
 
   std::set<Key> tidy_holdings() const;

@@ -52,8 +52,6 @@ struct alignas(8) Claim {
   bool operator==(const Claim&) const = default;
 };
 
-enum class Admission : std::uint32_t { none, claimed, granted };  // under GPUGUARD_WAIT
-
 // The latest context that a process made.
 struct ContextStart {
   Key kind;  // Contexts of one kind have one size.
@@ -74,7 +72,6 @@ struct Holding {
   std::array<Key, kLongestChain> accounts;
   ProcessId process;
   std::int32_t beacon;
-  Admission admission;
   ContextStart context;
   Text<24> name;
 

@@ -13,8 +13,7 @@
 namespace gpuguard::ledger {
 namespace {
 
-constexpr int kPrivateMode = 0600;
-constexpr int kBeaconMode = 0444;
+constexpr SegmentKind kBeacon{1, 0444};
 constexpr int kMostTries = 100;
 
 // Processes that find no segment each offer one. Any value but these two means that it was chosen.
@@ -31,8 +30,8 @@ key_t key_for(std::size_t size) {
   return static_cast<key_t>(0x67000000 | ((size / 4096 * 0x9e3779b1 + geteuid()) & 0xffffff));
 }
 
-bool is_like(const shmid_ds& status, std::size_t size, int mode) {
-  return status.shm_segsz == size && (status.shm_perm.mode & 0777) == static_cast<unsigned>(mode) &&
+bool is_like(const shmid_ds& status, SegmentKind kind) {
+  return status.shm_segsz == kind.size && (status.shm_perm.mode & 0777) == static_cast<unsigned>(kind.mode) &&
          status.shm_perm.uid == status.shm_perm.cuid;
 }
 
@@ -59,26 +58,27 @@ void* attach(int id, int flags) {
   return reinterpret_cast<std::intptr_t>(memory) == -1 ? nullptr : memory;
 }
 
-int offer(std::size_t size) {
-  constexpr int kFlags = IPC_CREAT | SHM_NORESERVE | kPrivateMode;
-  const int id = shmget(key_for(size), size, kFlags);
+int offer(SegmentKind kind) {
+  const int flags = IPC_CREAT | SHM_NORESERVE | kind.mode;
+  const int id = shmget(key_for(kind.size), kind.size, flags);
   const auto status = status_of(id);
-  return status && is_like(*status, size, kPrivateMode) && is_own(*status)
-             ? id
-             : shmget(IPC_PRIVATE, size, kFlags);
+  return status && is_like(*status, kind) && is_own(*status) ? id : shmget(IPC_PRIVATE, kind.size, flags);
 }
 
 // A process that is killed while it lights its beacon leaves that behind.
 void remove_unlit_beacons() {
   for_each_segment([](int id, const shmid_ds& status) {
-    if (is_like(status, 1, kBeaconMode) && is_own(status) && status.shm_nattch == 0)
-      shmctl(id, IPC_RMID, nullptr);
+    if (is_like(status, kBeacon) && is_own(status) && status.shm_nattch == 0) shmctl(id, IPC_RMID, nullptr);
   });
 }
 
 }  // namespace
 
-Segment::Segment(int id, unsigned uid) : id_(id), uid_(uid), memory_(attach(id, 0)) {}
+Segment::Segment(int id, unsigned uid) : id_(id), uid_(uid), memory_(attach(id, 0)) {
+  if (memory_ != nullptr || uid == geteuid()) return;
+  is_writable_ = false;
+  memory_ = attach(id, SHM_RDONLY);
+}
 
 Segment::~Segment() {
   if (memory_ != nullptr) shmdt(memory_);
@@ -103,25 +103,25 @@ bool Segment::try_discard() {
   return true;
 }
 
-std::vector<Segment> Segment::attach_all(std::size_t size, bool of_all_users) {
+std::vector<Segment> Segment::attach_all(SegmentKind kind, bool of_all_users, std::span<const int> known) {
   std::vector<Segment> found;
   const auto add = [&](int id, const shmid_ds& status) {
-    if (!is_like(status, size, kPrivateMode) || !(of_all_users || is_own(status)) ||
-        std::ranges::count(found, id, &Segment::id_) > 0)
+    if (!is_like(status, kind) || !(of_all_users || is_own(status)) ||
+        std::ranges::count(found, id, &Segment::id_) > 0 || std::ranges::count(known, id) > 0)
       return;
     if (Segment segment(id, status.shm_perm.cuid); segment.memory_ != nullptr)
       found.push_back(std::move(segment));
   };
   // gVisor lists no segments, so there only the key finds one.
-  const int keyed = shmget(key_for(size), 0, 0);
+  const int keyed = shmget(key_for(kind.size), 0, 0);
   if (const auto status = status_of(keyed)) add(keyed, *status);
   for_each_segment(add);
   return found;
 }
 
-std::vector<Segment> Segment::existing(std::size_t size, bool of_all_users) {
+std::vector<Segment> Segment::existing(SegmentKind kind, bool of_all_users, std::span<const int> known) {
   std::vector<Segment> chosen;
-  for (Segment& segment : attach_all(size, of_all_users)) {
+  for (Segment& segment : attach_all(kind, of_all_users, known)) {
     if (segment.is_chosen()) chosen.push_back(std::move(segment));
   }
   return chosen;
@@ -129,11 +129,11 @@ std::vector<Segment> Segment::existing(std::size_t size, bool of_all_users) {
 
 // Offer first and look second, so that of two racers at least one sees the other. It discards the other's
 // offer unless that has been chosen already. Nobody waits, so a racer that is stopped holds nobody up.
-Segment Segment::own(std::size_t size) {
+Segment Segment::own(SegmentKind kind) {
   int error = EAGAIN;
   for (int tries = 0; tries < kMostTries; ++tries) {
-    if (auto found = existing(size, false); !found.empty()) return std::move(found.front());
-    const int id = offer(size);
+    if (auto found = existing(kind, false); !found.empty()) return std::move(found.front());
+    const int id = offer(kind);
     if (id < 0) throw std::system_error(errno, std::generic_category(), "shmget");
     Segment offered(id, geteuid());
     if (offered.memory_ == nullptr) {
@@ -141,7 +141,7 @@ Segment Segment::own(std::size_t size) {
       continue;
     }
     bool has_lost = false;
-    for (Segment& rival : attach_all(size, false)) has_lost |= rival.id_ != id && !rival.try_discard();
+    for (Segment& rival : attach_all(kind, false)) has_lost |= rival.id_ != id && !rival.try_discard();
     if (!has_lost && offered.try_choose()) return offered;
     offered.try_discard();
     usleep(getpid() % 7 * 50);
@@ -152,7 +152,7 @@ Segment Segment::own(std::size_t size) {
 int light_beacon() {
   remove_unlit_beacons();
   for (int tries = 0; tries < kMostTries; ++tries) {
-    const int id = shmget(IPC_PRIVATE, 1, IPC_CREAT | SHM_NORESERVE | kBeaconMode);
+    const int id = shmget(IPC_PRIVATE, kBeacon.size, IPC_CREAT | SHM_NORESERVE | kBeacon.mode);
     if (id < 0) break;
     void* memory = attach(id, SHM_RDONLY);
     if (memory != nullptr) madvise(memory, 1, MADV_DONTFORK);
@@ -164,7 +164,7 @@ int light_beacon() {
 
 bool is_beacon_lit(int id) {
   const auto status = status_of(id);
-  return status && is_like(*status, 1, kBeaconMode);
+  return status && is_like(*status, kBeacon);
 }
 
 }  // namespace gpuguard::ledger

@@ -4,37 +4,51 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <span>
 #include <utility>
 #include <vector>
 
 namespace gpuguard::ledger {
 
+// What tells one kind of segment from another.
+struct SegmentKind {
+  std::size_t size;
+  int mode;
+};
+
 // An attached segment. Its first word belongs to this class.
 class Segment {
  public:
-  // The one segment of this size that is this user's, made if there is none. Throws std::system_error.
-  static Segment own(std::size_t size);
-  // Those that exist: this user's, or every user's that may be opened.
-  static std::vector<Segment> existing(std::size_t size, bool of_all_users);
+  // The one segment of this kind that is this user's, made if there is none. Throws std::system_error.
+  static Segment own(SegmentKind kind);
+  // Those that exist, apart from the `known` ids: this user's, or every user's that may be read.
+  static std::vector<Segment> existing(SegmentKind kind, bool of_all_users, std::span<const int> known = {});
 
   Segment(Segment&& other) noexcept
-      : id_(other.id_), uid_(other.uid_), memory_(std::exchange(other.memory_, nullptr)) {}
+      : id_(other.id_),
+        uid_(other.uid_),
+        is_writable_(other.is_writable_),
+        memory_(std::exchange(other.memory_, nullptr)) {}
   Segment& operator=(Segment&&) = delete;
   ~Segment();
 
   [[nodiscard]] void* memory() const { return memory_; }
+  [[nodiscard]] int id() const { return id_; }
   [[nodiscard]] unsigned uid() const { return uid_; }
+  [[nodiscard]] bool is_writable() const { return is_writable_; }
 
  private:
   Segment(int id, unsigned uid);
 
-  static std::vector<Segment> attach_all(std::size_t size, bool of_all_users);
+  static std::vector<Segment> attach_all(SegmentKind kind, bool of_all_users,
+                                         std::span<const int> known = {});
   [[nodiscard]] bool is_chosen() const;
   bool try_choose();
   bool try_discard();
 
   int id_;
   unsigned uid_;
+  bool is_writable_ = true;
   void* memory_;
 };
 

@@ -121,6 +121,12 @@ Share::Rivals Share::survey() {
   return rivals;
 }
 
+Bytes Share::limit_of(const Account& account) {
+  follow_changes();
+  const auto line = std::ranges::find(lines_, &account, &Line::account);
+  return line != lines_.end() ? line->limit : kUnlimited;
+}
+
 Balance Share::tightest() {
   survey();
   // An account that is overdrawn has less room than one that is just full. Of equals, the innermost job
@@ -284,6 +290,14 @@ std::size_t Share::count_holders_in(const Account& account) {
   });
 }
 
+bool Share::has_running_holder_in(const Account& account) {
+  follow_changes();
+  return std::ranges::any_of(peers_, [bit = bit_of(account)](const Peer& peer) {
+    return (peer.accounts & bit) != 0 && peer.exiting_since_ms == 0 &&
+           atomically(*peer.claim).load().bytes != 0;
+  });
+}
+
 void Share::count_refusal(Bytes size) {
   join_once();
   follow_changes();
@@ -292,11 +306,6 @@ void Share::count_refusal(Bytes size) {
     ++atomically(line.tally->refusals);
     atomically(line.tally->refused_bytes) += std::min(size, total_);
   }
-}
-
-void Share::set_admission(Admission admission) {
-  join_once();
-  if (holding_ != nullptr) atomically(holding_->admission) = admission;
 }
 
 void Share::set_context_start(const ContextStart& start) {

@@ -50,6 +50,9 @@ class Share {
     return least_limit_;
   }
 
+  // The same for one account. kUnlimited if it has none on this card.
+  Bytes limit_of(const Account& account);
+
   // The account that has the least room left.
   Balance tightest();
 
@@ -79,11 +82,12 @@ class Share {
   // The account's other processes, largest first.
   std::vector<Holder> holders_in(const Account& account);
   std::size_t count_holders_in(const Account& account);
+  // After a sweep: whether one of them is not exiting.
+  bool has_running_holder_in(const Account& account);
 
   void count_refusal(Bytes size);
 
-  // These two write this process's record, even if it holds nothing.
-  void set_admission(Admission admission);
+  // It writes this process's record, even if that holds nothing.
   void set_context_start(const ContextStart& start);
   // Those of the same kind that the user's other processes, in whichever job, were making meanwhile.
   [[nodiscard]] std::vector<ContextStart> contexts_started_with(const ContextStart& own);

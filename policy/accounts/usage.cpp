@@ -35,20 +35,13 @@ void add_tallies(const Ledger& ledger, Key state_folder, ByAccountAndCard& all) 
 
 void add_holders(const Ledger& ledger, ByAccountAndCard& all) {
   ledger->holdings.for_each([&](RowId, const Holding& holding) {
-    Usage* innermost_job = nullptr;
-    Bytes least_limit = kUnlimited;
     for (const Key account : holding.accounts) {
       const auto entry = all.find({account, holding.card});
       if (entry == all.end()) continue;
       Usage& usage = entry->second;
       usage.holders.push_back({holding.process.pid, holding.name.text(), holding.claim.bytes});
       usage.used += holding.claim.bytes;
-      least_limit = std::min(least_limit, usage.limit);
-      if (usage.job != kSiteLabel) innermost_job = &usage;
     }
-    if (innermost_job == nullptr || holding.admission == Admission::none) return;
-    innermost_job->admission = std::max(innermost_job->admission, holding.admission);
-    innermost_job->promised = std::max(innermost_job->promised, least_limit);
   });
 }
 

@@ -22,9 +22,7 @@ struct Usage {
   Bytes peak = 0;
   std::uint64_t refusals = 0;
   Bytes refused_bytes = 0;
-  Admission admission = Admission::none;  // that of the processes whose innermost job it is
-  Bytes promised = 0;                     // to those: the smallest limit of their accounts
-  std::vector<Holder> holders{};          // largest first
+  std::vector<Holder> holders{};  // largest first
 
   [[nodiscard]] bool has_card() const { return total != 0; }
 };

@@ -5,6 +5,9 @@
 
 namespace gpuguard {
 
+inline constexpr std::uint64_t kMillisecondNs = 1'000'000;
+inline constexpr std::uint64_t kSecondNs = 1000 * kMillisecondNs;
+
 // It moves in ticks of a few milliseconds, and costs a few nanoseconds.
 inline std::int64_t coarse_time_ms() {
   timespec now;
@@ -16,7 +19,7 @@ inline std::int64_t coarse_time_ms() {
 inline std::uint64_t boot_time_ns() {
   timespec now;
   clock_gettime(CLOCK_BOOTTIME, &now);
-  return now.tv_sec * std::uint64_t{1'000'000'000} + now.tv_nsec;
+  return now.tv_sec * kSecondNs + now.tv_nsec;
 }
 
 }  // namespace gpuguard

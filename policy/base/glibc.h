@@ -13,6 +13,8 @@
 #define GPUGUARD_SYS_MEMFD_CREATE 319
 #endif
 
+#define GPUGUARD_SYS_PIDFD_OPEN 434
+
 #ifndef F_OFD_GETLK
 #define F_OFD_GETLK 36
 #define F_OFD_SETLK 37

@@ -62,11 +62,17 @@ std::optional<ProcessStatus> status_of(int pid) {
                        .group = static_cast<int>(number(kGroup)),
                        .started_ns = number(kStartTime) * (1'000'000'000 / sysconf(_SC_CLK_TCK)),
                        .stack_start = number(kStackStart),
+                       .is_stopped = fields[kState] == "T",
                        .is_exiting = (number(kFlags) & kExitingFlag) != 0,
                        .has_ended = is_zombie && number(kThreads) <= 1};
 }
 
 std::uint64_t own_stack_start() { return reinterpret_cast<std::uintptr_t>(__libc_stack_end); }
+
+std::optional<unsigned> owner_of(int pid) {
+  const auto uids = value_after(read_file("/proc/" + std::to_string(pid) + "/status").value_or(""), "Uid:");
+  return uids ? std::optional(static_cast<unsigned>(leading_number(*uids))) : std::nullopt;
+}
 
 std::uint32_t namespace_of(const char* kind, const std::string& process) {
   struct stat status {};

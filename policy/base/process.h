@@ -21,6 +21,7 @@ struct ProcessStatus {
   int group = 0;
   std::uint64_t started_ns = 0;   // as boot_time_ns counts, rounded down to a clock tick
   std::uint64_t stack_start = 0;  // 0 for another user's process
+  bool is_stopped = false;
   bool is_exiting = false;
   bool has_ended = false;  // It is a zombie, whose files are closed.
 };
@@ -29,6 +30,9 @@ struct ProcessStatus {
 std::optional<ProcessStatus> status_of(int pid);
 
 std::uint64_t own_stack_start();
+
+// The real uid. Nothing if /proc does not show the process.
+std::optional<unsigned> owner_of(int pid);
 
 // The number of a process's namespace of some kind, such as "mnt". 0 if /proc does not show it.
 std::uint32_t namespace_of(const char* kind, const std::string& process = "self");

@@ -8,6 +8,7 @@
 #include "policy/accounts/share.h"
 #include "policy/base/bytes.h"
 #include "policy/memory/blocks.h"
+#include "policy/memory/flow.h"
 #include "policy/memory/kind.h"
 
 namespace gpuguard {
@@ -20,6 +21,13 @@ class Budget {
   void share_through(ledger::Share& share) {
     share_ = &share;
     follow_limit();
+  }
+
+  // From now on, other processes can read there what this one has on the card.
+  void show_in(Flow& flow) {
+    flow_ = &flow;
+    for (std::size_t kind = 0; kind < by_kind_.size(); ++kind)
+      show(&Flow::taken, static_cast<Kind>(kind), by_kind_[kind]);
   }
 
   // This alone is safe to read without the lock.
@@ -143,15 +151,24 @@ class Budget {
     held_ += size;
     turnover_ += size;
     peak_ = std::max(peak_, held_);
+    show(&Flow::taken, kind, size);
   }
 
   void subtract(Kind kind, Bytes size) {
     by_kind_[static_cast<std::size_t>(kind)] -= size;
     held_ -= size;
+    show(&Flow::released, kind, size);
+  }
+
+  void show(Bytes Flow::*counter, Kind kind, Bytes size) {
+    if (flow_ == nullptr || is_committed_lazily(kind)) return;
+    const auto shown = ledger::atomically(flow_->*counter);
+    shown.store(shown.load(std::memory_order_relaxed) + size, std::memory_order_release);
   }
 
   Published published_;
   ledger::Share* share_ = nullptr;
+  Flow* flow_ = nullptr;
   Bytes held_ = 0;
   Bytes in_transit_ = 0;
   Bytes turnover_ = 0;

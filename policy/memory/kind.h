@@ -25,6 +25,11 @@ inline constexpr std::array<std::string_view, 11> kKindNames{
     "allocations",    "managed", "paged arenas", "arrays",           "pools", "managed pools", "pinned pools",
     "virtual memory", "graphs",  "pinned host",  "contexts and code"};
 
+// The card commits such memory only when it is touched.
+constexpr bool is_committed_lazily(Kind kind) {
+  return kind == Kind::managed || kind == Kind::paged || kind == Kind::managed_pool;
+}
+
 constexpr bool is_pooled(Kind kind) { return kind >= Kind::pool && kind <= Kind::pinned_pool; }
 
 }  // namespace gpuguard

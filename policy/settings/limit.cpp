@@ -54,6 +54,15 @@ void reject_ambiguous_comma(std::string_view left, std::string_view right) {
 
 }  // namespace
 
+std::string uuid_text(std::span<const char, 16> bytes) {
+  std::string text = "GPU";
+  for (std::size_t i = 0; i < bytes.size(); ++i) {
+    const bool starts_group = i == 0 || (i >= 4 && i <= 10 && i % 2 == 0);
+    text += fmt::format("{}{:02x}", starts_group ? "-" : "", static_cast<unsigned char>(bytes[i]));
+  }
+  return text;
+}
+
 bool uuid_matches(std::string_view prefix, std::string_view uuid) {
   return uuid_digits(uuid).starts_with(uuid_digits(prefix));
 }

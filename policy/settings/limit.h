@@ -17,6 +17,9 @@ struct CardName {
   int index = -1;    // NVML's, or -1 if that is unknown
 };
 
+// "GPU-3f2a...", from the bytes that CUDA gives.
+std::string uuid_text(std::span<const char, 16> bytes);
+
 // Whether `prefix` starts `uuid`, whatever their case, dashes and GPU- or MIG- labels.
 bool uuid_matches(std::string_view prefix, std::string_view uuid);
 
@@ -27,6 +30,11 @@ class Limit {
 
   // kUnlimited if no entry covers the card. Of several entries that name it, the smallest holds.
   [[nodiscard]] Bytes for_card(const CardName& card, Bytes total) const;
+  // The size that it gives the card, however large. Nothing if it gives a fraction, or no limit.
+  [[nodiscard]] std::optional<Bytes> size_for(const CardName& card) const {
+    const Bytes size = for_card(card, kUnlimited / 4);
+    return size != kUnlimited && size == for_card(card, kUnlimited / 2) ? std::optional(size) : std::nullopt;
+  }
   [[nodiscard]] bool is_set() const { return others_ || !named_.empty(); }
   [[nodiscard]] bool names_cards() const { return !named_.empty(); }
   // If it is one size for every card.

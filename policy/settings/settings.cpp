@@ -30,6 +30,15 @@ Value choose(std::string_view typed, std::initializer_list<std::pair<std::string
   throw BadValue(fmt::format("it is not one of {}", fmt::join(names, ", ")));
 }
 
+std::chrono::milliseconds parse_wait(std::string_view typed) {
+  const std::string word = lower_case(typed);
+  const auto is_one_of = [&](std::string_view words) {
+    return std::ranges::count(split(words, ' '), word) > 0;
+  };
+  if (is_one_of("forever inf infinity on true yes")) return kForever;
+  return is_one_of("off false no") ? std::chrono::milliseconds(0) : parse_duration(typed);
+}
+
 constexpr std::array kSettings{
     Setting{"GPUGUARD_LIMIT", [](auto value, Settings& into) { into.limit = Limit::parse(value); }, "8G",
             "no limit", "A size (8G), a fraction of each card (25%), or a list (0=8G,GPU-3f2a=50%)"},
@@ -39,7 +48,7 @@ constexpr std::array kSettings{
                   value,
                   {{"on 1 true yes", Growth::on}, {"off 0 false no", Growth::off}, {"paged", Growth::paged}});
             },
-            "on", "off", "Take memory as it is needed: on, off or paged", true},
+            "on", "off", "Take memory as it is needed: on, off or paged", "on"},
     Setting{"GPUGUARD_HEADROOM", [](auto value, Settings& into) { into.headroom = Amount::parse(value); },
             "512M", "0; with growth, 10% within 256 MiB to 1 GiB",
             "A size or a fraction of the budget to hide from the total and free figures"},
@@ -56,8 +65,9 @@ constexpr std::array kSettings{
               into.job = value;
             },
             "sweep-7", "the process tree", "A name. One user's processes with the same name are one job."},
-    Setting{"GPUGUARD_WAIT", [](auto value, Settings& into) { into.wait = parse_duration(value); }, "10m",
-            "no wait", "How long to wait at start for the card to have the limit free"},
+    Setting{"GPUGUARD_WAIT", [](auto value, Settings& into) { into.wait = parse_wait(value); }, "10m",
+            "no wait", "How long to wait in the queue for a card to have the limit free: a time, or forever",
+            "forever"},
     Setting{"GPUGUARD_TRACE", [](auto value, Settings& into) { into.trace = value; }, "trace.jsonl", "none",
             "A path for the memory trace, in which %p is the pid and %h the host"},
     Setting{"GPUGUARD_STATE_DIR", [](auto value, Settings& into) { into.state_folder = value; },

@@ -60,7 +60,7 @@ struct Setting {
   std::string_view example;
   std::string_view when_unset;
   std::string_view help;
-  bool is_switch = false;  // Its flag alone means "on".
+  std::string_view bare_flag{};  // the value that its flag alone stands for, if any
 };
 
 std::span<const Setting> settings_table();

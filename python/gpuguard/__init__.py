@@ -29,6 +29,10 @@ def env(
 
         subprocess.run(["python", "train.py"], env={**os.environ, **gpuguard.env(limit="8G")})
     """
+    if "gpus" in settings:
+        raise ValueError(
+            "a claim on cards belongs to a process, so start the program with gpuguard run --gpus"
+        )
     chosen = {"limit": limit, "growth": growth, **settings}
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in chosen.items() if value is not None]
     preload = {name: os.environ[name] for name in ("LD_PRELOAD",) if name in os.environ}
@@ -49,7 +53,7 @@ def ray_options(num_gpus: float, **settings: Any) -> dict[str, Any]:
 
 
 def usage() -> list[dict[str, Any]]:
-    """Returns an entry for each running job and card, as `gpuguard ps --json` lists them."""
+    """Returns an entry for each running job and card, and each waiting job, as `gpuguard ps --json` lists them."""
     jobs: list[dict[str, Any]] = json.loads(_ask(["ps", "--json"]))["jobs"]
     return jobs
 

@@ -52,12 +52,7 @@ std::string Cuda::uuid_of(CUdevice device) {
       driver().cuDeviceGetUuid(&uuid, device) != CUDA_SUCCESS) {
     return "";
   }
-  std::string text = "GPU";
-  for (int i = 0; i < 16; ++i) {
-    const bool starts_group = i == 0 || (i >= 4 && i <= 10 && i % 2 == 0);
-    text += fmt::format("{}{:02x}", starts_group ? "-" : "", static_cast<unsigned char>(uuid.bytes[i]));
-  }
-  return text;
+  return uuid_text(uuid.bytes);
 }
 
 Bytes Cuda::attribute_of(CUdevice device, CUdevice_attribute attribute) {

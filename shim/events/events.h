@@ -72,13 +72,14 @@ struct LimitTooSmall {
   Bytes context;
 };
 
-// GPUGUARD_WAIT ran out.
-struct WaitExpired {
+// A wait in the queue has ended with no room.
+struct WaitFailed {
+  const char* ending;  // "GPUGUARD_WAIT ran out"
   Bytes awaited;
 };
 
 using Event =
-    std::variant<Notice, CardFound, MemoryChanged, Refused, ContextRefused, LimitTooSmall, WaitExpired>;
+    std::variant<Notice, CardFound, MemoryChanged, Refused, ContextRefused, LimitTooSmall, WaitFailed>;
 
 // Whoever hears of events.
 class EventSink {

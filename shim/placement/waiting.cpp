@@ -2,116 +2,149 @@
 
 #include <fmt/format.h>
 
-#include <random>
-#include <thread>
-
-#include "policy/base/files.h"
+#include "shim/cuda/own_calls.h"
 
 namespace gpuguard {
 namespace {
 
-using Clock = std::chrono::steady_clock;
+Notice notice(std::string message) { return {LogLevel::warn, "wait", std::move(message)}; }
 
-// Even an idle card has a little in use, so a limit of all of it would never be free.
-constexpr Bytes kAlwaysInUse = 256 * kMiB;
-
-Bytes needed_by(const Card& card) { return std::min(card.limit(), minus(card.facts.total, kAlwaysInUse)); }
+const char* account_of(queue::Ending ending) {
+  if (ending == queue::Ending::interrupted) return "a signal ended the wait";
+  return ending == queue::Ending::deadlocked ? "the job gave way" : "GPUGUARD_WAIT ran out";
+}
 
 }  // namespace
 
-// With no context, CUDA cannot tell.
-std::optional<Bytes> Waiting::free_on(const Card& card) {
-  if (!card.facts.is_integrated) return trackers_.cuda.free_memory(card.facts.name.uuid);
-  // This counts the cache that the kernel would give up.
-  const auto available = value_after(read_file("/proc/meminfo").value_or(""), "MemAvailable:");
-  return available ? std::optional(leading_number(*available) * kKiB) : std::nullopt;
+// Null if there is none. A user whose jobs never queue gets no board.
+const queue::Board* Waiting::own_board(bool may_make) {
+  if (const queue::Board* board = board_.peek()) return board;
+  auto found = queue::Board::existing(false);
+  if (found.empty() && !may_make) return nullptr;
+  return &board_.get(
+      [&] {
+        return std::make_unique<queue::Board>(found.empty() ? queue::Board::own() : std::move(found.front()));
+      },
+      [](queue::Board&) {});
 }
 
-// The jobs on this card that have waited, and were let in or are about to be.
-std::vector<ledger::Usage> Waiting::admitted_jobs(const Card& card) const {
-  auto jobs = read_usage(*trackers_.accounts.ledger(), trackers_.accounts.own_job().state_folder);
-  std::erase_if(jobs, [&](const ledger::Usage& job) {
-    return job.admission == ledger::Admission::none || job.uuid != card.facts.name.uuid;
+// The innermost job that has a limit, since a job with none only spends that of the one around it.
+const Account& Waiting::claiming_job() const {
+  const auto& accounts = trackers_.accounts.chain().accounts();
+  const auto found = std::find_if(accounts.rbegin(), accounts.rend(), [](const Account& account) {
+    return !account.is_persons && queue::is_limited(account);
   });
-  return jobs;
+  return found != accounts.rend() ? *found : trackers_.accounts.own_job();
 }
 
-// What they have yet to take. A job around this one was promised its memory for this one too.
-Bytes Waiting::promised_to_others(const Card& card) const {
-  Bytes promised = 0;
-  for (const ledger::Usage& job : admitted_jobs(card)) {
-    if (std::ranges::count(trackers_.accounts.chain().accounts(), job.account, &Account::key) == 0)
-      promised = plus(promised, minus(job.promised, job.used));
+// The innermost one, or null.
+const Account* Waiting::job_with_claim(const Card& card, const queue::Board& board) const {
+  const Account* found = nullptr;
+  queue::Picture picture;
+  board.read_claims(trackers_.accounts.own_job().state_folder, picture);
+  for (const Account& account : trackers_.accounts.chain().accounts()) {
+    const auto is_its = [&](const queue::Claimed& claim) {
+      return claim.job.own == account.key && claim.card == ledger::key_of_card(card.facts.name) &&
+             claim.confirmed != 0;
+    };
+    if (std::ranges::any_of(picture.claims, is_its)) found = &account;
   }
-  return promised;
+  return found;
 }
 
-void Waiting::set_admission(Card& card, ledger::Admission admission) {
+// A job's later processes do not wait for its first, even if that did not queue.
+bool Waiting::is_job_on_card(Card& card, const Account& job) {
+  trackers_.sweep(card);
   const Locked locked(trackers_.lock);
-  card.share(locked).set_admission(admission);
+  return card.budget(locked).used() != 0 || card.share(locked).has_running_holder_in(job);
 }
 
-// A job's later processes do not wait for its first.
-bool Waiting::follow_own_job_in(Card& card) {
-  const auto is_own = [&](const ledger::Usage& job) {
-    return job.account == trackers_.accounts.own_job().key && job.admission == ledger::Admission::granted;
-  };
-  if (std::ranges::any_of(admitted_jobs(card), is_own)) {
-    set_admission(card, ledger::Admission::granted);
+// NVML's, with the names and sizes that CUDA gives to those that this process can use.
+std::vector<queue::Gauge> Waiting::gauges() {
+  std::vector<queue::Gauge> gauges = trackers_.cuda.nvml().gauges();
+  for (const Card* card : trackers_.cards.all()) {
+    const CardFacts& facts = card->facts;
+    const auto known = std::ranges::find(gauges, ledger::key_of_card(facts.name), &queue::Gauge::key);
+    if (facts.is_integrated) {
+      if (known != gauges.end()) gauges.erase(known);
+      gauges.push_back(queue::integrated_gauge(facts.name, facts.total));
+    } else if (known != gauges.end()) {
+      known->name = facts.name;
+      known->total = facts.total;
+    }
+  }
+  return gauges;
+}
+
+bool Waiting::queue_for(Card& card, Outbox& events) {
+  const OwnCalls own(Api::nvml);
+  const ledger::Key key = ledger::key_of_card(card.facts.name);
+  queue::Survey survey(gauges());
+  const auto gauge = std::ranges::find(survey.gauges(), key, &queue::Gauge::key);
+  if (gauge == survey.gauges().end() || !gauge->free()) {
+    events.add(notice("GPUGUARD_WAIT needs NVML to see the card's free memory, so this job does not wait"));
     return true;
   }
-  const Locked locked(trackers_.lock);
-  return card.budget(locked).used() != 0 ||
-         card.share(locked).count_holders_in(trackers_.accounts.own_job()) != 0;
+  const bool may_draw = settings_.log_file.empty() && settings_.log_format == LogFormat::text &&
+                        settings_.log_level <= LogLevel::warn;
+  queue::Status status(survey, settings_.wait, may_draw, [&](const std::string& line) {
+    events.add(notice(line));
+    events.deliver();
+  });
+  queue::Applicant applicant(*trackers_.accounts.ledger(), trackers_.accounts.chain(), claiming_job());
+  // The runtime tries several times within one of the program's calls, which must return for Ctrl-C to act.
+  const bool was_just_interrupted = boot_time_ns() - interrupted_ns_ < kSecondNs;
+  const queue::Ending ending = was_just_interrupted
+                                   ? queue::Ending::interrupted
+                                   : queue::Waiter(*own_board(true), applicant, survey, status,
+                                                   {{key}, 1, settings_.wait, boot_time_ns()})
+                                         .wait();
+  if (ending == queue::Ending::admitted) return true;
+  if (ending == queue::Ending::interrupted && !was_just_interrupted) interrupted_ns_ = boot_time_ns();
+  if (ending == queue::Ending::deadlocked) {
+    events.add(
+        notice(fmt::format("this job and another each hold memory on a card that the other waits for, so "
+                           "this one cannot have {}; "
+                           "gpuguard run --gpus takes a job's cards all at once",
+                           card.facts.label())));
+  }
+  events.add(WaitFailed{account_of(ending), card.limit()});
+  return false;
 }
 
-// Claim first and look again, so that of two jobs that saw the same free memory at least one backs off.
-bool Waiting::try_enter(Card& card) {
-  const auto fits = [&] {
-    const Bytes promised = promised_to_others(card);
-    return minus(free_on(card).value_or(0), promised) >= needed_by(card);
-  };
-  if (follow_own_job_in(card)) return true;
-  if (!fits()) return false;
-  set_admission(card, ledger::Admission::claimed);
-  const bool has_won = fits();
-  set_admission(card, has_won ? ledger::Admission::granted : ledger::Admission::none);
-  return has_won;
+// As a member, this process keeps the claim alive, and shows waiters how much of it is on the card.
+void Waiting::join_claim(Card& card) {
+  const queue::Board* board = own_board(false);
+  const Account* job = board != nullptr ? job_with_claim(card, *board) : nullptr;
+  if (job == nullptr) return;
+  board->tidy();
+  const queue::Member member{{},
+                             job->state_folder,
+                             job->key,
+                             ledger::key_of_card(card.facts.name),
+                             board->self(),
+                             trackers_.accounts.ledger()->own_beacon()};
+  if (const auto row = board->insert((*board)->members, member))
+    card.budget(Locked(trackers_.lock)).show_in((*board)->members[*row].flow);
 }
 
 bool Waiting::wait_for_room(Card& card, Outbox& events) {
-  if (longest_.count() == 0 || !card.is_measured || trackers_.accounts.ledger() == nullptr ||
-      !card.view().is_limited() || has_waited_[Locked(trackers_.lock)][card])
+  if (!card.is_measured || trackers_.accounts.ledger() == nullptr ||
+      has_entered_[Locked(trackers_.lock)][card])
     return true;
-  if (!free_on(card)) {
-    events.add(Notice{LogLevel::warn, "wait",
-                      "GPUGUARD_WAIT needs NVML to see the card's free memory, so this job does not wait",
-                      ""});
-    return true;
-  }
-  const auto deadline = Clock::now() + longest_;
-  std::minstd_rand random(Clock::now().time_since_epoch().count());
-  for (bool has_said = false; !try_enter(card); has_said = true) {
-    if (Clock::now() >= deadline) {
-      events.add(WaitExpired{needed_by(card)});
-      return false;
+  try {
+    if (settings_.wait.count() != 0 && card.view().is_limited()) {
+      const Account* claimed = job_with_claim(card, *own_board(true));
+      const bool is_let_in =
+          (claimed != nullptr && claimed >= &claiming_job()) || is_job_on_card(card, claiming_job());
+      if (!is_let_in && !queue_for(card, events)) return false;
     }
-    if (!has_said) {
-      events.add(Notice{
-          LogLevel::warn, "wait",
-          fmt::format(
-              "waiting up to {:g} s for {} on {}, which has {} free and {} of that promised to other jobs",
-              std::chrono::duration<double>(longest_).count(), format_bytes(needed_by(card)),
-              card.facts.label(), format_bytes(free_on(card).value_or(0)),
-              format_bytes(promised_to_others(card))),
-          card.facts.label()});
-      events.deliver();
-    }
-    // At random, so that jobs which collided do not collide again.
-    std::this_thread::sleep_for(
-        std::min<Clock::duration>(std::chrono::milliseconds(100 + random() % 300), deadline - Clock::now()));
+  } catch (const std::runtime_error& problem) {
+    events.add(
+        notice(fmt::format("this job cannot join the queue ({}), so it does not wait", problem.what())));
   }
-  has_waited_[Locked(trackers_.lock)][card] = true;
+  const Uncancellable uncancellable;
+  if (!std::exchange(has_entered_[Locked(trackers_.lock)][card], true)) join_claim(card);
   return true;
 }
 

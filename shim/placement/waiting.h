@@ -1,31 +1,35 @@
-// GPUGUARD_WAIT: holds a job's first context until the card has its limit free.
+// The library's part in the queue. Before a process's first context on a card, it joins its job's claim
+// there. Under GPUGUARD_WAIT, it waits for one if there is none.
 #pragma once
 
 #include <chrono>
 
-#include "policy/accounts/usage.h"
+#include "policy/queue/waiter.h"
 #include "shim/tracking/trackers.h"
 
 namespace gpuguard {
 
 class Waiting {
  public:
-  Waiting(Trackers& trackers, std::chrono::milliseconds longest) : trackers_(trackers), longest_(longest) {}
+  Waiting(Trackers& trackers, const Settings& settings) : trackers_(trackers), settings_(settings) {}
 
-  // Returns false if the time runs out. The caller must hold no lock.
+  // Returns false if the wait ends with no room. The caller must hold no lock.
   bool wait_for_room(Card& card, Outbox& events);
 
  private:
-  std::optional<Bytes> free_on(const Card& card);
-  [[nodiscard]] std::vector<ledger::Usage> admitted_jobs(const Card& card) const;
-  [[nodiscard]] Bytes promised_to_others(const Card& card) const;
-  void set_admission(Card& card, ledger::Admission admission);
-  bool follow_own_job_in(Card& card);
-  bool try_enter(Card& card);
+  const queue::Board* own_board(bool may_make);
+  [[nodiscard]] const Account& claiming_job() const;
+  [[nodiscard]] const Account* job_with_claim(const Card& card, const queue::Board& board) const;
+  bool is_job_on_card(Card& card, const Account& job);
+  std::vector<queue::Gauge> gauges();
+  bool queue_for(Card& card, Outbox& events);
+  void join_claim(Card& card);
 
   Trackers& trackers_;
-  const std::chrono::milliseconds longest_;
-  UnderLock<PerCard<bool>> has_waited_;
+  const Settings& settings_;
+  OwnedLazy<queue::Board> board_;
+  UnderLock<PerCard<bool>> has_entered_;
+  std::atomic<std::uint64_t> interrupted_ns_ = 0;
 };
 
 }  // namespace gpuguard

@@ -73,6 +73,7 @@ diagnosis::Incident incident_of(const CallEnded& call, Explainer& explainer) {
   if (call.hook.is_startup()) {
     incident.refusing_limit = StartupNotes::outermost()->refusing_limit;
     incident.awaited = StartupNotes::outermost()->awaited;
+    incident.wait_ending = StartupNotes::outermost()->wait_ending;
   }
   const auto parameters = split(call.hook.parameters, ' ');
   for (std::size_t i = 0; i < call.arguments.size(); ++i) {

@@ -28,6 +28,7 @@ class StartupNotes {
   int last_inner_code = 0;
   std::optional<Bytes> refusing_limit;
   Bytes awaited = 0;  // in vain, under GPUGUARD_WAIT
+  const char* wait_ending = "";
 
  private:
   const Hook& hook_;

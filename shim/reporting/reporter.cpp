@@ -112,8 +112,9 @@ void Reporter::report(const Hook& /*hook*/, const ContextRefused& refused) {
   StartupNotes::outermost()->refusing_limit = refused.limit;
 }
 
-void Reporter::report(const Hook& /*hook*/, const WaitExpired& expired) {
-  StartupNotes::outermost()->awaited = expired.awaited;
+void Reporter::report(const Hook& /*hook*/, const WaitFailed& failed) {
+  StartupNotes::outermost()->awaited = failed.awaited;
+  StartupNotes::outermost()->wait_ending = failed.ending;
 }
 
 void Reporter::report_peaks() {

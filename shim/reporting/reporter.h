@@ -25,7 +25,7 @@ class Reporter final : public EventSink {
   void report(const Hook& hook, const Refused& refused);
   void report(const Hook& hook, const LimitTooSmall& small);
   static void report(const Hook& hook, const ContextRefused& refused);
-  static void report(const Hook& hook, const WaitExpired& expired);
+  static void report(const Hook& hook, const WaitFailed& failed);
   static void report(const Hook& /*hook*/, const MemoryChanged& /*change*/) {}
   void report_peaks();
 

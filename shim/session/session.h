@@ -22,7 +22,7 @@ struct Session {
   Cuda cuda;
   Tracking tracking;
   NvmlView nvml_view{tracking, settings};
-  Waiting waiting{tracking, settings.wait};
+  Waiting waiting{tracking, settings};
   Reporter reporter;
 };
 

@@ -25,10 +25,8 @@ std::vector<CardName> cards_on_machine(const NvmlReader& nvml) {
 bool is_cut_off_from(const Job& job) {
   std::uint32_t roots = job.ipc_namespace;
   if (is_still_running(job.root, job.since_ns)) {
-    const std::string root = std::to_string(job.root);
-    const auto uids = value_after(read_file("/proc/" + root + "/status").value_or(""), "Uid:");
-    if (uids && leading_number(*uids) != getuid()) return true;
-    if (roots == 0) roots = namespace_of("ipc", root);
+    if (owner_of(job.root).value_or(getuid()) != getuid()) return true;
+    if (roots == 0) roots = namespace_of("ipc", std::to_string(job.root));
   }
   const std::uint32_t own = namespace_of("ipc");
   return roots != 0 && own != 0 && roots != own;

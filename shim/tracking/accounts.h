@@ -23,8 +23,8 @@ class Accounts {
   [[nodiscard]] const Chain& chain() const { return opened_.peek()->chain; }
   [[nodiscard]] const Account& own_job() const { return chain().innermost_job(); }
   // Null if it cannot be had.
-  [[nodiscard]] const ledger::Ledger* ledger() const {
-    const auto& ledger = opened_.peek()->ledger;
+  [[nodiscard]] ledger::Ledger* ledger() const {
+    auto& ledger = opened_.peek()->ledger;
     return ledger ? &*ledger : nullptr;
   }
   // Keeps this process's jobs alive for as long as it or their roots live.

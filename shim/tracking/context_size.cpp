@@ -115,7 +115,6 @@ Bytes ContextGauge::estimate(const std::vector<ContextStart>& others) const {
 // The card's figure holds some part of each context that is being made. Unless the size is known already,
 // they are therefore measured together, once the last is done.
 Bytes ContextGauge::estimate_among(std::vector<ContextStart> others) const {
-  constexpr std::uint64_t kSecondNs = 1'000'000'000;
   const std::uint64_t deadline_ns = start_.ended_ns + kSecondNs + (start_.ended_ns - start_.began_ns);
   const Uncancellable uncancellable;
   while (std::ranges::any_of(others, is_under_way) && !learnt_context_size(trackers_, card_) &&

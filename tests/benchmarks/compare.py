@@ -15,6 +15,7 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).parents[1] / "support"))
 from commands import print_figures
 from harness import BUILD, CACHE, LIBRARY, Machine
+from waiting import print_queue_figures
 
 CALLS = BUILD / "tests/benchmarks/calls"
 PROBE = [BUILD / "examples/fill_card", "--probe"]
@@ -150,6 +151,8 @@ def main():
             print(row.format(name, *map(duration, [bare, *added]), ratio), flush=True)
         if re.search(arguments.only, "commands") and not arguments.gpu:
             print_figures(machine)
+        if re.search(arguments.only, "queue") and not arguments.gpu:
+            print_queue_figures(Path(folder))
 
 
 if __name__ == "__main__":

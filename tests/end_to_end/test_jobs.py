@@ -227,42 +227,6 @@ def test_processes_with_one_pid_in_two_namespaces_are_told_apart(machine):
     assert second("allocate(GIB)") == 0
 
 
-WAITER = {"limit": "10G", "wait": "1m"}
-
-
-def test_a_job_waits_until_the_card_has_its_limit_free(machine):
-    neighbour, waiter = machine.worker(), machine.worker(**WAITER)
-    neighbour("start(), allocate(8 * GIB)")
-    waiter.send("start()")
-    assert (
-        "waiting up to 60 s for 10 GiB on GPU 0, which has 7.707 GiB free" in waiter.process.stderr.readline()
-    )
-    assert neighbour("card_count('used'), free()") == (8492, 0)
-    assert waiter.answer() == 0
-
-
-def test_waiting_jobs_do_not_all_rush_in_and_a_timeout_names_the_cause(machine):
-    waiters = [machine.worker(limit="6G", wait="2s") for _ in range(6)]
-    for waiter in waiters:
-        waiter.send("start()")
-    codes = [waiter.answer() for waiter in waiters]
-    assert sorted(codes) == [0, 0, 2, 2, 2, 2]
-    assert "GPUGUARD_WAIT ran out before 6 GiB was free" in waiters[codes.index(2)].finish()
-
-
-def test_a_jobs_second_process_does_not_wait_for_its_first(machine):
-    assert machine.worker(job="one", **WAITER)("start(), allocate(8 * GIB)") == (0, 0)
-    assert machine.python("print(start())", job="one", **WAITER).err == ""
-
-
-@needs_namespaces
-@pytest.mark.parametrize(("available", "code"), [(5_000_000, "0"), (900_000, "2")])
-def test_on_a_jetson_reclaimable_cache_counts_as_free(machine, available, code):
-    files = healthy() | {"/proc/meminfo": f"MemFree: 200000 kB\nMemAvailable: {available} kB\n"}
-    command = staged(machine.folder, files, script("print(start())"))
-    assert machine.run(command, limit="4G", wait="0.2s", GPUSIM_TRAITS="integrated,no-nvml").words == [code]
-
-
 @pytest.mark.parametrize("variable", [{"CUDA_DEVICE_MEMORY_LIMIT_0": "2048m"}, {"GPU_PORTION": "0.125"}])
 def test_a_schedulers_limit_is_shared_by_the_whole_container(machine, variable):
     holder(machine, limit=None, job="one", **variable)

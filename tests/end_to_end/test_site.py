@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 from harness import BUILD
+from lab import until
 
 pytestmark = pytest.mark.skipif(os.geteuid() != 0, reason="it acts as other users")
 
@@ -265,3 +266,40 @@ def test_a_setuid_program_ignores_the_environment_and_writes_no_file(site):
     assert [path.name for path in (site.folder / "shm").iterdir()] == [f"gpusim-cards-{COLLEAGUE}"]
     refused = site.run(PERSON, site.folder / "bin/gpuguard", "run", "--", program)
     assert (refused.returncode, "setuid" in refused.stderr) == (125, True)
+
+
+def queue_under_the_ceiling(site, uid, limit, *command):
+    """On one card, which all users share."""
+    flags = "--gpus=1", f"--limit={limit}", "--wait"
+    shared = {"GPUSIM_CARDS": "16G", "GPUSIM_STATE": "/dev/shm/cards"}
+    return site.start(
+        site.command(uid, site.folder / "bin/gpuguard", "run", *flags, "--", *command, **shared)
+    )
+
+
+def test_jobs_queue_for_the_ceiling_and_hold_up_nobody_else(site):
+    site.policy("LIMIT=12G")
+    hold = "sh", "-c", "echo started; exec cat"
+    listing = site.command(PERSON, site.folder / "bin/gpuguard", "ps")
+    waiting = lambda: subprocess.check_output(listing, text=True).partition("PLACE")[2].count("7 GiB")  # noqa: E731
+    other_job = site.start(
+        site.command(
+            PERSON,
+            site.folder / "examples/fill_card",
+            "--hold",
+            GPUGUARD_LIMIT="6G",
+            GPUSIM_CARDS="16G",
+            GPUSIM_STATE="/dev/shm/cards",
+        )
+    )
+    while b"out of memory" not in other_job.stdout.readline():
+        pass
+    jobs = []
+    for count in 1, 2, 3:
+        jobs.append(queue_under_the_ceiling(site, PERSON, "7G", *hold))
+        until(lambda: waiting() == count)  # noqa: B023
+    assert queue_under_the_ceiling(site, COLLEAGUE, "2G", *hold).stdout.readline() == b"started\n"
+    for left, (running, following) in enumerate(zip([other_job, *jobs], jobs, strict=False)):
+        running.kill()
+        assert following.stdout.readline() == b"started\n"
+        assert waiting() == 2 - left

@@ -37,13 +37,18 @@ TEST_F(Shares, OfRacersThatDoNotAllFitExactlyOneWins) {
   const auto race = [&](Share& share) {
     for (int round = 1; round <= kRounds; ++round) {
       together.arrive_and_wait();
-      wins += share.try_raise(60 * kMiB) ? 1 : 0;
+      bool has_won = share.try_raise(60 * kMiB);
+      while (!has_won && share.take_undecided()) {
+        while (share.is_room_in_doubt()) std::this_thread::yield();
+        has_won = share.try_raise(60 * kMiB);
+      }
+      wins += has_won ? 1 : 0;
       together.arrive_and_wait();
       EXPECT_EQ(wins, round);
       share.set(0);
     }
   };
-  for (int i = 0; i < 3; ++i) join().set_admission(Admission::none);
+  for (int i = 0; i < 3; ++i) join().set_context_start({});
   for (Share& share : shares_) share.limit();
   std::vector<std::jthread> runners;
   runners.reserve(shares_.size());

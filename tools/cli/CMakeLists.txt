@@ -1,10 +1,12 @@
-add_executable(gpuguard_command main.cpp doctor.cpp installation.cpp jobs.cpp launch.cpp metrics.cpp new_job.cpp
-  path.cpp ps.cpp preload_check.cpp report.cpp run.cpp set.cpp terminal.cpp top.cpp trial.cpp)
+add_executable(gpuguard_command main.cpp choose_cards.cpp doctor.cpp installation.cpp jobs.cpp launch.cpp metrics.cpp new_job.cpp
+  path.cpp ps.cpp preload_check.cpp report.cpp run.cpp set.cpp terminal.cpp top.cpp trial.cpp
+  visible_cards.cpp)
 target_link_libraries(gpuguard_command PRIVATE diagnosis report headers::cli11 headers::cuda headers::event
   headers::event_config ${event_LIBRARY})
 # Nothing here is hot, and CLI11 is slow to optimise.
 target_compile_options(gpuguard_command PRIVATE -O1)
 target_compile_definitions(gpuguard_command PRIVATE GPUGUARD_VERSION="${PROJECT_VERSION}")
+set_source_files_properties(visible_cards.cpp PROPERTIES COMPILE_DEFINITIONS "${GPUGUARD_EVERY_ABI}")
 target_link_options(gpuguard_command PRIVATE -static-libstdc++ -static-libgcc LINKER:--gc-sections)
 set_target_properties(gpuguard_command PROPERTIES OUTPUT_NAME gpuguard)
 

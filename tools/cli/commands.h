@@ -14,7 +14,11 @@ inline constexpr int kNotFound = 127;
 struct Failure : std::runtime_error {
   explicit Failure(const std::string& message, int exit_status = kOwnError)
       : runtime_error(message), status(exit_status) {}
-  int status;
+  Failure(const std::string& message, std::vector<std::string> lines)
+      : runtime_error(message), details(std::move(lines)) {}
+
+  int status = kOwnError;
+  std::vector<std::string> details;
 };
 
 // The arguments from the first "--" on, which the parser never sees.

@@ -6,7 +6,6 @@
 #include <cstring>
 
 #include "policy/base/text.h"
-#include "tools/cli/commands.h"
 #include "tools/cli/installation.h"
 
 namespace gpuguard::cli {
@@ -46,15 +45,18 @@ void use_simulator() {
     add_to_list("LD_PRELOAD", folder / runtime, Place::last);
 }
 
+Failure cannot_run(const std::string& program, int error) {
+  return Failure(fmt::format("cannot run {}: {}", program, std::strerror(error)),
+                 error == ENOENT ? kNotFound : kCannotExecute);
+}
+
 void execute(std::vector<std::string> command) {
   std::vector<char*> arguments;
   arguments.reserve(command.size() + 1);
   for (std::string& word : command) arguments.push_back(word.data());
   arguments.push_back(nullptr);
   execvp(arguments[0], arguments.data());
-  const int error = errno;
-  throw Failure(fmt::format("cannot run {}: {}", command[0], std::strerror(error)),
-                error == ENOENT ? kNotFound : kCannotExecute);
+  throw cannot_run(command[0], errno);
 }
 
 }  // namespace gpuguard::cli

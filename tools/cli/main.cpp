@@ -6,8 +6,10 @@
 
 namespace {
 
-int fail(const char* message, int status) {
-  std::fprintf(stderr, "gpuguard: %s\n", gpuguard::printable(message).c_str());
+int fail(const char* message, int status, const std::vector<std::string>& details = {}) {
+  std::string text = "gpuguard: " + gpuguard::printable(message) + '\n';
+  for (const std::string& line : details) text += "  " + gpuguard::printable(line) + '\n';
+  std::fputs(text.c_str(), stderr);
   return status;
 }
 
@@ -57,7 +59,7 @@ int main(int argc, char** argv) {
   } catch (const CLI::RuntimeError& verdict) {
     return verdict.get_exit_code();
   } catch (const gpuguard::cli::Failure& failure) {
-    return fail(failure.what(), failure.status);
+    return fail(failure.what(), failure.status, failure.details);
   } catch (const std::exception& failure) {
     return fail(failure.what(), gpuguard::cli::kOwnError);
   }

@@ -51,18 +51,17 @@ void enclose(Lineage& lineage) {
 }
 
 // So that ps lists the job, and set finds it, before it starts CUDA and between its steps.
-void record(Chain chain) {
+void record(NewJob& job) {
   try {
-    const auto ledger = ledger::Ledger::own();
-    chain.join_live_runs(ledger);
-    chain.record_runs(ledger);
+    job.chain.join_live_runs(job.ledger.emplace(ledger::Ledger::own()));
+    job.chain.record_runs(*job.ledger);
   } catch (const std::system_error&) {  // The library says so, if the command does use CUDA.
   }
 }
 
 }  // namespace
 
-void begin_job(const std::map<std::string, std::string>& flags, const std::string& program) {
+NewJob begin_job(const std::map<std::string, std::string>& flags, const std::string& program) {
   Lineage lineage = jobs_around();
   if (lineage.tree.settings.name.empty()) unsetenv("GPUGUARD_JOB");
   for (const Job& outer : lineage.enclosing) drop_settings_of(outer);
@@ -84,7 +83,9 @@ void begin_job(const std::map<std::string, std::string>& flags, const std::strin
   setenv(kTreeVariable, lineage.marker().c_str(), 1);
   Chain chain(lineage, this_launch(), settings);
   if (!settings.errors.empty()) throw Failure(fmt::format("{}", fmt::join(settings.errors, "; ")));
-  record(std::move(chain));
+  NewJob job{std::move(settings), std::move(chain)};
+  record(job);
+  return job;
 }
 
 }  // namespace gpuguard::cli

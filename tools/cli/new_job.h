@@ -4,9 +4,17 @@
 #include <map>
 #include <string>
 
+#include "policy/accounts/chain.h"
+
 namespace gpuguard::cli {
 
+struct NewJob {
+  Settings settings;
+  Chain chain;
+  std::optional<ledger::Ledger> ledger{};
+};
+
 // `flags` are the variables that the command line sets. Throws Failure for a bad setting.
-void begin_job(const std::map<std::string, std::string>& flags, const std::string& program);
+NewJob begin_job(const std::map<std::string, std::string>& flags, const std::string& program);
 
 }  // namespace gpuguard::cli

@@ -2,6 +2,7 @@
 
 #include <dlfcn.h>
 #include <elf.h>
+#include <fcntl.h>
 #include <fmt/format.h>
 #include <sys/stat.h>
 #include <sys/xattr.h>
@@ -13,6 +14,7 @@
 #include "policy/base/text.h"
 #include "tools/cli/commands.h"
 #include "tools/cli/installation.h"
+#include "tools/cli/launch.h"
 
 namespace gpuguard::cli {
 namespace {
@@ -44,6 +46,11 @@ bool gains_privilege(const std::string& path) {
 }
 
 }  // namespace
+
+void check_is_runnable(const std::string& program) {
+  const std::string path = found_in_path(program);
+  if (faccessat(AT_FDCWD, path.c_str(), X_OK, AT_EACCESS) != 0) throw cannot_run(program, errno);
+}
 
 void check_preload(const std::string& program) {
   const std::string library = library_path();

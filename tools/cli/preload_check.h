@@ -8,4 +8,7 @@ namespace gpuguard::cli {
 // So this throws unless the library would take effect in `program`, which is found as execvp finds it.
 void check_preload(const std::string& program);
 
+// So that a mistyped command does not wait its turn first. Throws Failure.
+void check_is_runnable(const std::string& program);
+
 }  // namespace gpuguard::cli

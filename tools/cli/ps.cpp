@@ -1,4 +1,5 @@
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <nlohmann/json.hpp>
 
@@ -12,26 +13,34 @@ namespace {
 
 using Json = nlohmann::ordered_json;
 
-void print_json(const std::vector<ledger::Usage>& accounts) {
+Json entry_of(const ledger::Usage& account, const char* state) {
+  Json processes = Json::array();
+  for (const auto& holder : account.holders)
+    processes.push_back({{"pid", holder.pid}, {"name", holder.name}, {"used", holder.used}});
+  return {{"job", account.job},
+          {"state", state},
+          {"within", account.outer_job.empty() ? Json() : Json(account.outer_job)},
+          {"user", user_name(account.uid)},
+          {"gpu", account.uuid},
+          {"used", account.used},
+          {"peak", account.peak},
+          {"limit", account.limit == kUnlimited ? Json() : Json(account.limit)},
+          {"refusals", account.refusals},
+          {"processes", processes}};
+}
+
+void print_json(const std::vector<ledger::Usage>& accounts, const std::vector<Queued>& waiting) {
   Json jobs = Json::array();
-  for (const auto& account : accounts) {
-    Json processes = Json::array();
-    for (const auto& holder : account.holders)
-      processes.push_back({{"pid", holder.pid}, {"name", holder.name}, {"used", holder.used}});
-    jobs.push_back({{"job", account.job},
-                    {"within", account.outer_job.empty() ? Json() : Json(account.outer_job)},
-                    {"user", user_name(account.uid)},
-                    {"gpu", account.uuid},
-                    {"used", account.used},
-                    {"peak", account.peak},
-                    {"limit", account.limit == kUnlimited ? Json() : Json(account.limit)},
-                    {"refusals", account.refusals},
-                    {"processes", processes}});
+  for (const auto& account : accounts) jobs.push_back(entry_of(account, "running"));
+  for (const Queued& job : waiting) {
+    jobs.push_back(entry_of(job.usage, "waiting"));
+    jobs.back().update(
+        {{"place", job.place}, {"pid", job.pid}, {"gpus", job.cards}, {"waited", job.waited_ns / kSecondNs}});
   }
   fmt::print("{}\n", Json{{"jobs", jobs}}.dump(2, ' ', true, Json::error_handler_t::replace));
 }
 
-void print_table(const std::vector<ledger::Usage>& accounts) {
+void print_table(const std::vector<ledger::Usage>& accounts, const std::vector<Queued>& waiting) {
   std::size_t width = 3;
   for (const auto& account : accounts) width = std::max(width, printable(account.job).size());
   const auto row = [width](const auto&... cells) {
@@ -47,15 +56,20 @@ void print_table(const std::vector<ledger::Usage>& accounts) {
                    account.has_card() || account.limit != kUnlimited ? limit_text(account.limit) : "-",
                    account.refusals, account.holders.size()));
   }
+  if (!waiting.empty()) fmt::print("\n{}\n", fmt::join(queue_table(waiting), "\n"));
 }
 
 }  // namespace
 
 void add_ps(CLI::App& app) {
-  CLI::App* ps = app.add_subcommand("ps", "List the running jobs and their use");
+  CLI::App* ps = app.add_subcommand("ps", "List the running jobs and their use, and those that wait");
   ps->footer("Example:\n  gpuguard ps --json");
   const CLI::Option* as_json = ps->add_flag("--json")->description("Print JSON");
-  ps->callback([as_json] { (*as_json ? print_json : print_table)(running_jobs()); });
+  ps->callback([as_json] {
+    auto running = running_jobs();
+    const auto waiting = take_waiting_jobs(running);
+    (*as_json ? print_json : print_table)(running, waiting);
+  });
 }
 
 }  // namespace gpuguard::cli

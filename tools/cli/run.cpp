@@ -2,7 +2,9 @@
 
 #include "policy/base/text.h"
 #include "policy/settings/settings.h"
+#include "tools/cli/choose_cards.h"
 #include "tools/cli/commands.h"
+#include "tools/cli/installation.h"
 #include "tools/cli/launch.h"
 #include "tools/cli/new_job.h"
 #include "tools/cli/preload_check.h"
@@ -27,7 +29,18 @@ void add_flag(CLI::App& run, const Setting& setting, std::map<std::string, std::
   const auto help = fmt::format("{}\n({}; default: {})", setting.help, setting.name, setting.when_unset);
   CLI::Option* option =
       run.add_option_function<std::string>(flag_for(setting), set, help)->option_text("VALUE");
-  if (setting.is_switch) option->expected(0, 1)->default_str("on")->option_text("[VALUE]");
+  if (!setting.bare_flag.empty())
+    option->expected(0, 1)->default_str(std::string(setting.bare_flag))->option_text("[VALUE]");
+}
+
+std::size_t parse_count(const std::string& typed) {
+  const std::string digits(cleaned(typed));
+  const std::size_t count = all_digits(digits) && digits.size() < 9 ? std::stoul(digits) : 0;
+  if (count != 0) return count;
+  throw Failure(
+      fmt::format("--gpus \"{}\" is not a number of cards (example: --gpus 1); CUDA_VISIBLE_DEVICES says "
+                  "which may be chosen",
+                  typed));
 }
 
 }  // namespace
@@ -35,20 +48,37 @@ void add_flag(CLI::App& run, const Setting& setting, std::map<std::string, std::
 void add_run(CLI::App& app, const Tail& tail) {
   CLI::App* run =
       app.add_subcommand("run", "Run a command under gpuguard: gpuguard run [OPTIONS] -- COMMAND...");
-  run->footer("Example:\n  gpuguard run --limit 25% --growth -- python train.py");
+  run->footer(
+      "Example:\n  gpuguard run --limit 25% --growth -- python train.py\n  gpuguard run --gpus 1 --limit 8G "
+      "--wait -- python train.py");
+  const CLI::Option* gpus =
+      run->add_option("--gpus")
+          ->description(
+              "Choose this many cards that have the limit free, or whole cards if there is no limit")
+          ->option_text("N");
   const auto flags = std::make_shared<std::map<std::string, std::string>>();
   for (const Setting& setting : settings_table()) add_flag(*run, setting, *flags);
   const CLI::Option* simulate =
       run->add_flag("--simulate")->description("Use a simulated GPU, which runs no kernels");
   run->prefix_command();
-  run->callback([run, flags, simulate, &tail] {
+  run->callback([run, flags, gpus, simulate, &tail] {
     auto command = command_of(*run, tail);
     if (command.empty())
       throw Failure("there is no command to run (example: gpuguard run --limit 8G -- python train.py)");
-    begin_job(*flags, command.front());
+    const std::uint64_t since_ns = boot_time_ns();
+    const std::size_t count = *gpus ? parse_count(gpus->as<std::string>()) : 0;
+    std::optional<VisibleCards> cards;
+    if (*gpus) cards.emplace(*simulate ? simulator_folder() : "");
+    NewJob job = begin_job(*flags, command.front());
     add_preload();
     check_preload(command.front());
     if (*simulate) use_simulator();
+    if (cards) {
+      check_is_runnable(command.front());
+      choose_cards(job, *cards, count, since_ns);
+      // The job has its room, and a process of it that waited for more could be waiting for itself.
+      unsetenv("GPUGUARD_WAIT");
+    }
     execute(std::move(command));
   });
 }

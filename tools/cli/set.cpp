@@ -7,6 +7,7 @@
 #include "diagnosis/probes/probes.h"
 #include "policy/accounts/chain.h"
 #include "policy/base/text.h"
+#include "policy/queue/applicant.h"
 #include "policy/settings/site.h"
 #include "tools/cli/commands.h"
 #include "tools/cli/jobs.h"
@@ -76,10 +77,21 @@ void set_limit(const Options& options) {
     throw Failure(fmt::format("\"{}\" names no card of that job; see gpuguard ps", options.limit));
   std::set<ledger::Key> keys;
   for (const auto& account : accounts) keys.insert(account.account);
-  for (const auto& ledger : ledger::Ledger::existing(geteuid() == 0)) {
-    if (ledger.uid() != accounts[0].uid) continue;
-    for (const ledger::Key key : keys) ledger.resize(key, cleaned(options.limit));
-  }
+  const auto for_each_key = [&](const auto& stores, auto uid_of, auto act) {
+    for (const auto& store : stores) {
+      if (uid_of(store) != accounts[0].uid) continue;
+      for (const ledger::Key key : keys) act(store, key);
+    }
+  };
+  const auto boards = queue::Board::existing(geteuid() == 0);
+  const auto boards_uid = [](const queue::Board& board) {
+    return board.is_writable() ? board.user().uid : -1U;
+  };
+  for_each_key(boards, boards_uid,
+               [&](const auto& board, auto key) { resize_claims(board, own_state_folder(), key, limit); });
+  for_each_key(ledger::Ledger::existing(geteuid() == 0), std::mem_fn(&ledger::Ledger::uid),
+               [&](const auto& ledger, auto key) { ledger.resize(key, cleaned(options.limit)); });
+  for_each_key(boards, boards_uid, queue::wake_waiters_of);
   report_change(limit, accounts, options.limit);
 }
 

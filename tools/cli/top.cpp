@@ -65,7 +65,9 @@ std::vector<diagnosis::NvmlCard> cards_with(const std::vector<ledger::Usage>& ac
 }
 
 Lines picture() {
-  const auto accounts = jobs_on_cards();
+  auto accounts = running_jobs();
+  const auto waiting = take_waiting_jobs(accounts);
+  std::erase_if(accounts, [](const ledger::Usage& usage) { return !usage.has_card(); });
   Lines lines{coloured(Colour::bold, row("GPU / JOB / PROCESS", "", "USED", "PEAK", "LIMIT", "REFUSED"))};
   for (const auto& card : cards_with(accounts)) {
     const Bytes used = card.memory ? minus(card.memory->total, card.memory->free + card.reserved) : 0;
@@ -86,6 +88,8 @@ Lines picture() {
                           bar(outside, 0, total), format_bytes(outside), "", "", ""));
   }
   if (lines.size() == 1) lines.emplace_back("No GPU and no job.");
+  if (!waiting.empty()) lines.emplace_back();
+  std::ranges::move(queue_table(waiting), std::back_inserter(lines));
   for (std::string& line : lines) line.erase(line.find_last_not_of(' ') + 1);
   return lines;
 }

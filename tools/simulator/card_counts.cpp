@@ -47,10 +47,16 @@ struct flock slot_lock(int slot) {
 class Counts {
  public:
   Counts() {
-    // Users share their cards by naming one file that they can all write.
+    // Users share their cards by naming one file, which is therefore made for all to write.
     const std::string own_path = "/dev/shm/gpusim-cards-" + std::to_string(geteuid());
     const std::string path = setting("GPUSIM_STATE", own_path.c_str());
-    const int opened = open(path.c_str(), O_RDWR | O_CREAT | O_CLOEXEC | O_NOFOLLOW, 0600);
+    const std::string draft = path + '.' + std::to_string(getpid());
+    if (access(path.c_str(), F_OK) != 0 && mknod(draft.c_str(), S_IFREG | 0600, 0) == 0) {
+      if (path != own_path) chmod(draft.c_str(), 0666);
+      [[maybe_unused]] const int is_second = link(draft.c_str(), path.c_str());
+      unlink(draft.c_str());
+    }
+    const int opened = open(path.c_str(), O_RDWR | O_CLOEXEC | O_NOFOLLOW);
     file_ = fcntl(opened, F_DUPFD_CLOEXEC, 3);
     close(opened);
     struct stat status {};

@@ -13,8 +13,8 @@ Machine::Machine()
   for (const std::string& size : split_list(setting("GPUSIM_CARDS", "16G")))
     cards.push_back(parse_size(size));
   if (cards.size() > kMostCards) fatal("GPUSIM_CARDS lists more than 8 cards");
-  const std::set<std::string> known{"integrated", "no-paging", "no-nvml",  "no-process-list",
-                                    "host-pids",  "mig",       "exclusive"};
+  const std::set<std::string> known{"integrated", "no-paging", "no-nvml",   "no-process-list",
+                                    "host-pids",  "mig",       "exclusive", "unlike"};
   for (const std::string& trait : split_list(setting("GPUSIM_TRAITS", ""))) {
     if (!known.contains(trait)) fatal("GPUSIM_TRAITS has an unknown trait");
     traits.insert(trait);

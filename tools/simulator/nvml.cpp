@@ -184,8 +184,9 @@ nvmlReturn_t nvmlDeviceGetUUID(nvmlDevice_t device, char* uuid, unsigned length)
   return copy_text(__func__, uuid_text(device->card, device->is_mig_instance), uuid, length);
 }
 
-nvmlReturn_t nvmlDeviceGetName(nvmlDevice_t /*device*/, char* name, unsigned length) {
-  return copy_text(__func__, kCardName, name, length);
+nvmlReturn_t nvmlDeviceGetName(nvmlDevice_t device, char* name, unsigned length) {
+  const std::string model = machine().has("unlike") ? ' ' + std::to_string(device->card) : "";
+  return copy_text(__func__, kCardName + model, name, length);
 }
 
 nvmlReturn_t nvmlDeviceGetMemoryInfo(nvmlDevice_t device, nvmlMemory_t* memory) {

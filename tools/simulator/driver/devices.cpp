@@ -19,7 +19,10 @@ int card_named(const std::string& entry) {
   }
   char* end = nullptr;
   const long index = std::strtol(entry.c_str(), &end, 10);
-  return end != entry.c_str() && index < count ? static_cast<int>(index) : -1;
+  if (end == entry.c_str() || index < 0 || index >= count) return -1;
+  // Of unlike cards the last is the fastest, which CUDA puts first.
+  const bool is_reversed = machine().has("unlike") && setting("CUDA_DEVICE_ORDER", "") != "PCI_BUS_ID";
+  return static_cast<int>(is_reversed ? count - 1 - index : index);
 }
 
 std::vector<int> visible_cards() {
