@@ -144,7 +144,9 @@ void Chain::add_as_begun(Account account, const Lineage& first) {
 }
 
 void Chain::join_live_runs(const ledger::Ledger& ledger) {
-  ledger.tidy();
+  std::vector<ledger::Key> keys(accounts_.size());
+  std::ranges::transform(accounts_, keys.begin(), &Account::key);
+  ledger.tidy(keys);
   for (Account& account : std::exchange(accounts_, {})) {
     const auto runs = ledger.runs_of(account.key);
     if (const auto first = runs.empty() ? std::nullopt : Lineage::parse(runs.front().marker.text()))

@@ -89,7 +89,7 @@ std::set<Key> Ledger::tidy_holdings() const {
 
 // Adds the accounts that have a live root. A live run keeps its first record, which has its limit, and one
 // for each live root.
-void Ledger::tidy_runs(std::set<Key>& live) const {
+void Ledger::tidy_runs(std::set<Key>& live, std::optional<std::span<const Key>> of_interest) const {
   struct Seen {
     RowId row;
     Key account;
@@ -101,11 +101,17 @@ void Ledger::tidy_runs(std::set<Key>& live) const {
       [&](RowId row, const Run& run) { runs.push_back({row, run.account, run.root, run.written_ns}); });
   std::ranges::sort(runs, {}, [](const Seen& run) { return std::pair(run.account, run.written_ns); });
   for (auto first = runs.begin(), next = first; first != runs.end(); first = next) {
+    const bool is_exact = !of_interest || std::ranges::count(*of_interest, first->account) > 0;
+    const auto may_run = [&](const ProcessId& root) {
+      return is_exact ? is_running(root)
+                      : root.pid_namespace == self_.pid_namespace && is_pid_in_use(root.pid);
+    };
     std::set<int> roots;
     for (++next; next != runs.end() && next->account == first->account; ++next) {
-      if (!is_running(next->root) || !roots.insert(next->root.pid).second) erase((*this)->runs, next->row);
+      if (!may_run(next->root) || (!roots.insert(next->root.pid).second && is_exact))
+        erase((*this)->runs, next->row);
     }
-    if (!roots.empty() || live.contains(first->account) || is_running(first->root)) {
+    if (!roots.empty() || live.contains(first->account) || may_run(first->root)) {
       live.insert(first->account);
     } else {
       erase((*this)->runs, first->row);
@@ -114,12 +120,12 @@ void Ledger::tidy_runs(std::set<Key>& live) const {
 }
 
 // A process that joins meanwhile may lose a record to this, and then writes it again.
-void Ledger::tidy() const {
+void Ledger::tidy(std::optional<std::span<const Key>> of_interest) const {
   Layout& layout = *operator->();
   std::vector<std::pair<RowId, Key>> tallies;
   layout.tallies.for_each([&](RowId row, const Tally& tally) { tallies.emplace_back(row, tally.account); });
   std::set<Key> live = tidy_holdings();
-  tidy_runs(live);
+  tidy_runs(live, of_interest);
   for (const auto& [row, account] : tallies) {
     if (!live.contains(account)) erase(layout.tallies, row);
   }

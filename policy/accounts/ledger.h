@@ -45,8 +45,10 @@ class Ledger {
   // False too for a process in another pid namespace, of which nothing can be known.
   [[nodiscard]] bool is_running(const ProcessId& process) const;
 
-  // Erases what dead processes and finished runs have left.
-  void tidy() const;
+  // Erases what dead processes and finished runs have left. Telling a live root from a zombie, or from a
+  // later process with its pid, takes a read of /proc. Given some accounts, it spends that on their runs
+  // alone.
+  void tidy(std::optional<std::span<const Key>> of_interest = std::nullopt) const;
 
   // An account's runs, the first to be written first.
   [[nodiscard]] std::vector<Run> runs_of(Key account) const;
@@ -65,7 +67,7 @@ class Ledger {
   explicit Ledger(Segment segment);
 
   std::set<Key> tidy_holdings() const;
-  void tidy_runs(std::set<Key>& live) const;
+  void tidy_runs(std::set<Key>& live, std::optional<std::span<const Key>> of_interest) const;
 
   Segment segment_;
   ProcessId self_;

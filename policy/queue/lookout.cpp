@@ -9,6 +9,9 @@ namespace {
 constexpr std::uint64_t kTickNs = 10 * kMillisecondNs;
 // Nothing announces that a waiter was stopped, or that an outsider has freed some memory.
 constexpr std::uint64_t kLookEveryNs = 250 * kMillisecondNs;
+// Those two times hold for up to this many watchers, and grow with more.
+constexpr std::size_t kBriskWatchers = 2;
+constexpr std::size_t kMostSlowing = 8;
 // A waiter on a busy machine may be this late, and keep its place.
 constexpr std::uint64_t kLatenessNs = 3 * kSecondNs;
 // The others doze for so long that, however many they are, about one wakes in this time.
@@ -20,6 +23,12 @@ Key group_of(const Waiting& job) {
   Key group = job.request.job.outer;
   for (const Option& option : job.options) group += option.card * (option.card >> 32 | 1);
   return group;
+}
+
+std::size_t slowing_for(const Picture& picture) {
+  std::set<std::pair<int, Key>> groups;
+  for (const Waiting& job : picture.line) groups.emplace(job.user.board, group_of(job));
+  return std::min((groups.size() + kBriskWatchers - 1) / kBriskWatchers, kMostSlowing);
 }
 
 // The first of this user's waiters that `is_wanted` accepts, and that is neither stopped nor dead.
@@ -87,12 +96,13 @@ void Lookout::watch_for_room(const Scene& scene, std::uint64_t deadline_ns) {
   sleeper_.watch(pids);
   if (std::exchange(pids_seen_, pids) != pids) unsettled_until_ns_ = boot_time_ns() + kSettlingNs;
   const bool has_outsiders = std::ranges::any_of(scene.cards, &CardState::outside);
-  deadline_ns = std::min(deadline_ns, boot_time_ns() + kLookEveryNs);
+  const std::size_t slowing = slowing_for(scene.picture);
+  deadline_ns = std::min(deadline_ns, boot_time_ns() + kLookEveryNs * slowing);
   atomically(watch().group) = group_;
   atomically(watch().waiters) = scene.picture.line.size();
   atomically(watch().until_ns) = deadline_ns + kLookEveryNs;
   for (std::uint64_t now_ns = boot_time_ns(); now_ns < deadline_ns; now_ns = boot_time_ns()) {
-    if (sleeper_.sleep_until_an_end(std::min(kTickNs, deadline_ns - now_ns))) {
+    if (sleeper_.sleep_until_an_end(std::min(kTickNs * slowing, deadline_ns - now_ns))) {
       unsettled_until_ns_ = boot_time_ns() + kSettlingNs;
       return;
     }

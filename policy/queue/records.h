@@ -90,7 +90,7 @@ struct Watch {
 struct alignas(4096) Layout {
   std::uint64_t segments_own;
   alignas(64) std::uint64_t changes;  // rises whenever a ticket or a claim comes, goes or is resized
-  alignas(64) std::array<Watch, 127> watches;
+  alignas(64) std::array<Watch, 4093> watches;
   ledger::Table<Claim, 4096> claims;
   ledger::Table<Member, 16384> members;
   ledger::Table<Ticket, 4096> tickets;

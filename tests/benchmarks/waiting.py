@@ -6,7 +6,7 @@ import time
 from pathlib import Path
 
 from harness import Machine
-from lab import Lab, queued, until
+from lab import USERS, Lab, queued, until
 
 
 def sweep(lab, jobs, seconds):
@@ -22,12 +22,15 @@ def cpu_seconds(processes):
     return sum(int(Path(f"/proc/{one.pid}/schedstat").read_text().split()[0]) for one in processes) / 1e9
 
 
-def long_queue(lab, length):
+def long_queue(lab, length, users=(None,)):
     """A hand-over lasts from the kill of one job until the next has its memory."""
     lab.machine.base["GPUSIM_CARDS"] = "16G"
     hand_overs = 20
     began = time.monotonic()
-    jobs = {str(n): lab.stay(queued("10G"), 10240, 10**6, n) for n in range(1 + length + hand_overs)}
+    jobs = {
+        str(n): lab.stay(queued("10G"), 10240, 10**6, n, uid=users[n % len(users)])
+        for n in range(1 + length + hand_overs)
+    }
     until(lambda: time.sleep(0.5) or len(lab.waiting()) == len(jobs) - 1, seconds=300)
     joining = (time.monotonic() - began) / len(jobs)
     time.sleep(2)
@@ -42,7 +45,7 @@ def long_queue(lab, length):
         until(lambda: len(lab.events("start")) > done)  # noqa: B023
         gaps.append((lab.events("start")[-1].time - killed_at) * 1000)
     print(
-        f"{length:,} waiters: {idle:.2%} of a core in all; a hand-over takes {statistics.median(gaps):.1f} ms, "
+        f"{length:,} waiters of {len(users)} user(s): {idle:.2%} of a core in all; a hand-over takes {statistics.median(gaps):.1f} ms, "
         f"and at most {max(gaps):.1f} ms; each took {joining * 1000:.1f} ms to join"
     )
 
@@ -50,6 +53,8 @@ def long_queue(lab, length):
 def print_queue_figures(folder):
     print()
     cases = (sweep, 24, 1), (sweep, 120, 0.5), (long_queue, 100), (long_queue, 1000)
+    if os.geteuid() == 0:
+        cases += ((long_queue, 1000, range(USERS[0], USERS[0] + 20)),)
     for number, (case, *sizes) in enumerate(cases):
         (place := folder / f"queue{number}").mkdir()
         lab = Lab(Machine(place))

@@ -10,6 +10,7 @@ from functools import partial
 
 from cases import SKIPPED, compiled, main, need
 from harness import GIB, LIBRARY, MIB, SIMULATOR, script
+from lab import Lab, queued
 
 LIMIT = 4 * GIB
 TOLERANCE = max(LIMIT // 100, 32 * MIB)
@@ -232,6 +233,51 @@ def waiting(machine):
         hog.kill(), waiter.kill()
 
 
+LARGEST_CONTEXT_MIB = 700
+FILL_AND_STAY = """
+assert start() == 0
+while allocate(32 * MIB) == 0:
+    pass
+print(32 * len(blocks), figures()[1], flush=True)
+input()
+"""
+
+
+def queue_of_fractions(machine):
+    """Four quarters run at once and each gets its whole limit. The fifth starts as one of them is killed."""
+    machine.base |= {"LD_PRELOAD": None, "CUDA_VISIBLE_DEVICES": 0}
+    lab = Lab(machine)
+    try:
+        jobs = [lab.start([*queued("25%"), *script(FILL_AND_STAY)]) for _ in range(4)]
+        for job in jobs:
+            used, total = map(int, job.stdout.readline().split())
+            assert total - used <= LARGEST_CONTEXT_MIB
+        fifth = lab.waiter("25%", command=["sh", "-c", 'echo; exec "$@"', "sh", *script(FILL_AND_STAY)])
+        killed_at = time.monotonic()
+        jobs[0].kill()
+        fifth.stdout.readline()
+        print(f"fact: the next job starts {(time.monotonic() - killed_at) * 1000:.0f} ms after a kill")
+        used, total = map(int, fifth.stdout.readline().split())
+        assert total - used <= LARGEST_CONTEXT_MIB
+    finally:
+        lab.close()
+
+
+def queue_for_a_whole_card(machine):
+    """An idle card counts as whole, and one with another's context on it does not."""
+    machine.base |= {"LD_PRELOAD": None, "CUDA_VISIBLE_DEVICES": 0}
+    lab = Lab(machine)
+    try:
+        machine.gpuguard("run", "--gpus=1", "true")
+        outsider = lab.outsider(302)
+        machine.gpuguard("run", "--gpus=1", "true", status=125)
+        waiter = lab.waiter(None)
+        outsider.kill()
+        assert waiter.stdout.readline() == "0\n"
+    finally:
+        lab.close()
+
+
 def one_job(machine):
     baseline = used_on_card()
     workers = [machine.worker(limit=LIMIT, job="pair") for _ in range(2)]
@@ -250,6 +296,8 @@ def one_job(machine):
 CASES = {
     "one_job": one_job,
     "waiting": waiting,
+    "queue_of_fractions": queue_of_fractions,
+    "queue_for_a_whole_card": queue_for_a_whole_card,
     "nvidia_smi": nvidia_smi,
     "static_runtime": static_runtime_after_a_reset,
     "profiler": profiler,
