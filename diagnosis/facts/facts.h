@@ -41,8 +41,7 @@ struct Incident {
   bool is_integrated = false;
   std::optional<MemoryFigures> memory;
   Bytes largest_allocation = 0;
-  Bytes awaited = 0;  // the free memory that GPUGUARD_WAIT waited for in vain
-  std::string wait_ending;
+  std::string wait_ending;              // how a wait in the queue failed, and who held the card then
   std::optional<Bytes> refusing_limit;  // if gpuguard refused memory inside the call
 
   std::optional<Version> driver_cuda;

@@ -38,11 +38,6 @@ bool holds_most(const Facts& facts) {
 
 std::string what_is_free(const Facts& facts) {
   const MemoryFigures memory = *card_memory(facts);
-  if (facts.incident.awaited != 0) {
-    return fmt::format("{} before {} was free and promised to no other job ({} is free)",
-                       facts.incident.wait_ending, format_bytes(facts.incident.awaited),
-                       format_bytes(memory.free));
-  }
   return fmt::format("only {} of {} is free", format_bytes(memory.free), format_bytes(memory.total));
 }
 
@@ -60,7 +55,7 @@ Answer unified_memory(const Facts& facts) {
   const Kernel& kernel = facts.kernel;
   const Bytes free = std::min(kernel.memory_free.value_or(kUnlimited),
                               facts.incident.memory ? facts.incident.memory->free : kUnlimited);
-  if (!is_integrated(facts) || (free >= kLittleSystemMemory && facts.incident.awaited == 0) ||
+  if (!is_integrated(facts) || (free >= kLittleSystemMemory && facts.incident.wait_ending.empty()) ||
       !(may_be_about_memory(facts) || failed_with(facts, 999)))
     return {};
   const bool is_cache =
@@ -75,7 +70,8 @@ Answer unified_memory(const Facts& facts) {
 }
 
 Answer own_preallocation(const Facts& facts) {
-  if (!may_be_about_memory(facts) || is_integrated(facts) || !is_memory_low(facts) || !holds_most(facts))
+  if (!may_be_about_memory(facts) || is_integrated(facts) || !is_memory_low(facts) || !holds_most(facts) ||
+      !facts.incident.wait_ending.empty())
     return {};
   return Verdict{failed_with(facts, 2) && listed_share(facts),
                  fmt::format("{}, and this process itself has taken {}", what_is_free(facts),
@@ -84,6 +80,11 @@ Answer own_preallocation(const Facts& facts) {
 }
 
 Answer other_process(const Facts& facts) {
+  if (!facts.incident.wait_ending.empty() && !is_integrated(facts)) {
+    return Verdict{kCertain, facts.incident.wait_ending,
+                   "wait for longer, ask for less, or let gpuguard run --gpus choose a card; gpuguard ps "
+                   "shows the queue"};
+  }
   if (!may_be_about_memory(facts) || is_integrated(facts) || !is_memory_low(facts) || holds_most(facts))
     return {};
   const NvmlCard* card = failing_card(facts);

@@ -9,6 +9,7 @@
 #include "policy/base/process.h"
 #include "policy/queue/rooms.h"
 #include "policy/settings/duration.h"
+#include "policy/settings/site.h"
 
 namespace gpuguard::queue {
 namespace {
@@ -84,13 +85,12 @@ void Status::end(std::span<const Key> cards) {
                    format_span(boot_time_ns() - began_ns_)));
 }
 
-std::vector<std::string> who_holds_what(const Scene& scene, Survey& survey,
-                                        const std::function<std::string(unsigned uid)>& name_of) {
+std::vector<std::string> who_holds_what(const Scene& scene, Survey& survey) {
   constexpr std::size_t kMostNamed = 8;
   const Picture& picture = scene.picture;
   const Rooms rooms(picture.claims);
   const auto who = [&](int pid, std::optional<unsigned> uid) {
-    return fmt::format("pid {}{}", pid, uid ? " (" + name_of(*uid) + ')' : "");
+    return fmt::format("pid {}{}", pid, uid ? " (" + user_name(*uid) + ')' : "");
   };
   std::vector<std::string> lines;
   for (const Option& option : scene.own().options) {

@@ -44,7 +44,6 @@ std::string what_is_wanted(const Waiting& job, const Survey& survey);
 std::string format_span(std::uint64_t ns);
 
 // A line for each of the waiter's cards, with who holds it.
-std::vector<std::string> who_holds_what(const Scene& scene, Survey& survey,
-                                        const std::function<std::string(unsigned uid)>& name_of);
+std::vector<std::string> who_holds_what(const Scene& scene, Survey& survey);
 
 }  // namespace gpuguard::queue

@@ -59,7 +59,7 @@ std::optional<unsigned> uid_at_site(unsigned files_owner) {
   return is_foreign && outside < kFirstPersonsUid ? std::nullopt : std::optional(outside);
 }
 
-Settings site_settings(UserName user_name) {
+Settings site_settings(UserName name_of) {
   struct stat file {};
   // A link to a file that has gone is not the same as no policy.
   if (stat(kSiteFile, &file) != 0 && lstat(kSiteFile, &file) != 0 && errno == ENOENT) return {};
@@ -73,15 +73,15 @@ Settings site_settings(UserName user_name) {
   if (text) site = parse_site(*text);
   const bool is_exempt = uid && !site.exempt.empty() &&
                          (std::ranges::count(site.exempt, std::to_string(*uid)) > 0 ||
-                          std::ranges::count(site.exempt, user_name(*uid)) > 0);
+                          std::ranges::count(site.exempt, name_of(*uid)) > 0);
   return is_exempt ? Settings{} : site.settings;
 }
 
 }  // namespace
 
-Settings load_settings(Environment environment, UserName user_name) {
-  if (getauxval(AT_SECURE) == 0) return read_settings(environment, site_settings(user_name));
-  Settings settings = site_settings(user_name);
+Settings load_settings(Environment environment, UserName name_of) {
+  if (getauxval(AT_SECURE) == 0) return read_settings(environment, site_settings(name_of));
+  Settings settings = site_settings(name_of);
   settings.log_file = settings.trace = "";
   settings.may_write_files = false;
   return settings;
@@ -93,6 +93,11 @@ std::string account_name(unsigned uid) {
   passwd* found = nullptr;
   getpwuid_r(uid, &entry, buffer.data(), buffer.size(), &found);
   return found != nullptr ? found->pw_name : "";
+}
+
+std::string user_name(unsigned uid) {
+  const std::string name = account_name(uid);
+  return name.empty() ? std::to_string(uid) : name;
 }
 
 }  // namespace gpuguard

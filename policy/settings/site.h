@@ -11,11 +11,13 @@ namespace gpuguard {
 // A user's name, from the uid.
 using UserName = std::string (*)(unsigned uid);
 
-// The site's settings and then the environment's. `user_name` is asked only if the site lists users.
+// The site's settings and then the environment's. `name_of` is asked only if the site lists users.
 // A setuid program has no environment as far as gpuguard goes, and gets no setting that writes a file.
-Settings load_settings(Environment environment, UserName user_name);
+Settings load_settings(Environment environment, UserName name_of);
 
 // From the password database. Empty if the uid is not there.
 std::string account_name(unsigned uid);
+// The same, or else the number.
+std::string user_name(unsigned uid);
 
 }  // namespace gpuguard

@@ -74,8 +74,7 @@ struct LimitTooSmall {
 
 // A wait in the queue has ended with no room.
 struct WaitFailed {
-  const char* ending;  // "GPUGUARD_WAIT ran out"
-  Bytes awaited;
+  std::string ending;  // why, and who holds the card
 };
 
 using Event =

@@ -1,6 +1,7 @@
 #include "shim/placement/waiting.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include "shim/cuda/own_calls.h"
 
@@ -9,9 +10,12 @@ namespace {
 
 Notice notice(std::string message) { return {LogLevel::warn, "wait", std::move(message)}; }
 
-const char* account_of(queue::Ending ending) {
-  if (ending == queue::Ending::interrupted) return "a signal ended the wait";
-  return ending == queue::Ending::deadlocked ? "the job gave way" : "GPUGUARD_WAIT ran out";
+std::string describe(queue::Ending ending, const std::string& wanted) {
+  if (ending == queue::Ending::interrupted) return fmt::format("a signal ended the wait for {}", wanted);
+  if (ending == queue::Ending::no_room)
+    return fmt::format("GPUGUARD_WAIT ran out before {} was free", wanted);
+  return "this job and another each hold memory on a card that the other waits for, and gpuguard run --gpus "
+         "takes a job's cards all at once";
 }
 
 }  // namespace
@@ -93,22 +97,17 @@ bool Waiting::queue_for(Card& card, Outbox& events) {
   });
   queue::Applicant applicant(*trackers_.accounts.ledger(), trackers_.accounts.chain(), claiming_job());
   // The runtime tries several times within one of the program's calls, which must return for Ctrl-C to act.
-  const bool was_just_interrupted = boot_time_ns() - interrupted_ns_ < kSecondNs;
-  const queue::Ending ending = was_just_interrupted
-                                   ? queue::Ending::interrupted
-                                   : queue::Waiter(*own_board(true), applicant, survey, status,
-                                                   {{key}, 1, settings_.wait, boot_time_ns()})
-                                         .wait();
-  if (ending == queue::Ending::admitted) return true;
-  if (ending == queue::Ending::interrupted && !was_just_interrupted) interrupted_ns_ = boot_time_ns();
-  if (ending == queue::Ending::deadlocked) {
-    events.add(
-        notice(fmt::format("this job and another each hold memory on a card that the other waits for, so "
-                           "this one cannot have {}; "
-                           "gpuguard run --gpus takes a job's cards all at once",
-                           card.facts.label())));
+  if (boot_time_ns() - interrupted_ns_ < kSecondNs) {
+    events.add(WaitFailed{describe(queue::Ending::interrupted, format_bytes(card.limit()))});
+    return false;
   }
-  events.add(WaitFailed{account_of(ending), card.limit()});
+  queue::Waiter waiter(*own_board(true), applicant, survey, status,
+                       {{key}, 1, settings_.wait, boot_time_ns()});
+  const queue::Ending ending = waiter.wait();
+  if (ending == queue::Ending::admitted) return true;
+  if (ending == queue::Ending::interrupted) interrupted_ns_ = boot_time_ns();
+  events.add(WaitFailed{fmt::format("{}: {}", describe(ending, format_bytes(card.limit())),
+                                    fmt::join(who_holds_what(waiter.scene(), survey), "; "))});
   return false;
 }
 

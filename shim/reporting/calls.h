@@ -27,8 +27,7 @@ class StartupNotes {
   std::vector<Entry> inner_failures;
   int last_inner_code = 0;
   std::optional<Bytes> refusing_limit;
-  Bytes awaited = 0;  // in vain, under GPUGUARD_WAIT
-  const char* wait_ending = "";
+  std::string wait_ending;  // empty unless a wait in the queue has failed
 
  private:
   const Hook& hook_;

@@ -113,7 +113,6 @@ void Reporter::report(const Hook& /*hook*/, const ContextRefused& refused) {
 }
 
 void Reporter::report(const Hook& /*hook*/, const WaitFailed& failed) {
-  StartupNotes::outermost()->awaited = failed.awaited;
   StartupNotes::outermost()->wait_ending = failed.ending;
 }
 

@@ -33,7 +33,9 @@ def test_waiting_jobs_do_not_all_rush_in_and_a_timeout_names_the_cause(machine):
         waiter.send("start()")
     codes = [waiter.answer() for waiter in waiters]
     assert sorted(codes) == [0, 0, 2, 2, 2, 2]
-    assert "GPUGUARD_WAIT ran out before 6 GiB was free" in waiters[codes.index(2)].finish()
+    log = waiters[codes.index(2)].finish()
+    assert "GPUGUARD_WAIT ran out before 6 GiB was free: GPU 0 has room for 4 GiB; pid " in log
+    assert log.count("has claimed 6 GiB") == 2
 
 
 @pytest.mark.parametrize("first_waits", ["1m", None])

@@ -57,11 +57,12 @@ def test_two_torchrun_jobs_that_each_need_both_cards_run_one_after_the_other(lab
     assert "".join(errors).count("gpuguard: waiting for 10 GiB on each of 2 GPUs") == 1
 
 
-def test_ctrl_c_reaches_a_pytorch_that_waits(lab):
+def test_ctrl_c_ends_a_pytorch_that_waits(lab):
     lab.holder(None, gpus=2)
     command = [COMMAND, "run", "--limit=4G", "--wait", "--", *python(TORCH + "tensor(16)")]
     job = lab.start(command, **runtime())
     while "waiting" not in job.stderr.readline():
         assert job.poll() is None
     job.send_signal(signal.SIGINT)
-    assert "KeyboardInterrupt" in job.communicate(timeout=60)[1]
+    assert "a signal ended the wait for 4 GiB" in job.communicate(timeout=60)[1]
+    assert job.returncode != 0

@@ -2,10 +2,8 @@
 
 #include <fmt/format.h>
 
-#include "policy/base/text.h"
 #include "policy/queue/waiter.h"
 #include "tools/cli/commands.h"
-#include "tools/cli/jobs.h"
 
 namespace gpuguard::cli {
 namespace {
@@ -64,7 +62,7 @@ void choose_cards(NewJob& job, const VisibleCards& cards, std::size_t count, std
   if (ending == queue::Ending::deadlocked) advice = "the jobs that hold it are waiting for this one";
   throw Failure(
       fmt::format("there is no room for {}; {}", what_is_wanted(waiter.scene().own(), survey), advice),
-      who_holds_what(waiter.scene(), survey, user_name));
+      who_holds_what(waiter.scene(), survey));
 }
 
 }  // namespace gpuguard::cli

@@ -76,17 +76,17 @@ std::vector<std::string> queue_table(std::span<const Queued> jobs) {
   std::vector<std::string> lines{
       coloured(Colour::bold, row("PLACE", "WAITING", "USER", "PID", "GPUS", "NEEDS", "FOR"))};
   for (const Queued& job : jobs) {
-    lines.push_back(row(job.place, printable(job.usage.job), printable(user_name(job.usage.uid)), job.pid,
+    lines.push_back(row(job.place, printable(job.usage.job), printable(owner_of(job.usage)), job.pid,
                         job.cards, format_bytes(job.usage.limit), queue::format_span(job.waited_ns)));
   }
   return lines;
 }
 
-std::string user_name(unsigned uid) {
+const std::string& owner_of(const ledger::Usage& usage) {
   static std::map<unsigned, std::string> names;
-  const auto [entry, is_new] = names.try_emplace(uid);
-  if (is_new) entry->second = account_name(uid);
-  return entry->second.empty() ? std::to_string(uid) : entry->second;
+  const auto [entry, is_new] = names.try_emplace(usage.uid);
+  if (is_new) entry->second = user_name(usage.uid);
+  return entry->second;
 }
 
 std::string limit_text(Bytes limit) { return limit == kUnlimited ? "none" : format_bytes(limit); }

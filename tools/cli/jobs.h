@@ -32,7 +32,7 @@ std::vector<std::string> queue_table(std::span<const Queued> jobs);
 
 ledger::Key own_state_folder();
 
-std::string user_name(unsigned uid);
+const std::string& owner_of(const ledger::Usage& usage);
 std::string limit_text(Bytes limit);
 
 }  // namespace gpuguard::cli

@@ -46,7 +46,7 @@ std::string exposition() {
   std::map<std::string, std::vector<Usage>> by_labels;
   for (Usage& account : jobs_on_cards()) {
     by_labels[fmt::format("job={},gpu={},user={}", label_value(account.job), label_value(account.uuid),
-                          label_value(user_name(account.uid)))]
+                          label_value(owner_of(account)))]
         .push_back(std::move(account));
   }
   std::string text;

@@ -20,7 +20,7 @@ Json entry_of(const ledger::Usage& account, const char* state) {
   return {{"job", account.job},
           {"state", state},
           {"within", account.outer_job.empty() ? Json() : Json(account.outer_job)},
-          {"user", user_name(account.uid)},
+          {"user", owner_of(account)},
           {"gpu", account.uuid},
           {"used", account.used},
           {"peak", account.peak},
@@ -50,7 +50,7 @@ void print_table(const std::vector<ledger::Usage>& accounts, const std::vector<Q
              coloured(Colour::bold, row("JOB", "USER", "GPU", "USED", "PEAK", "LIMIT", "REFUSED", "PROCS")));
   for (const auto& account : accounts) {
     fmt::print("{}\n",
-               row(printable(account.job), user_name(account.uid),
+               row(printable(account.job), owner_of(account),
                    account.has_card() ? printable(account.uuid.substr(0, 12)) : "-",
                    format_bytes(account.used), format_bytes(account.peak),
                    account.has_card() || account.limit != kUnlimited ? limit_text(account.limit) : "-",

@@ -66,7 +66,7 @@ void set_limit(const Options& options) {
   auto accounts = running_jobs();
   std::erase_if(accounts, [&](const auto& account) {
     return account.job != cleaned(options.job) ||
-           !(options.user.empty() || user_name(account.uid) == options.user);
+           !(options.user.empty() || owner_of(account) == options.user);
   });
   if (accounts.empty())
     throw Failure(fmt::format("no running job is called \"{}\"; see gpuguard ps", options.job));

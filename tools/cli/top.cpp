@@ -40,7 +40,7 @@ std::string row(const std::string& name, const std::string& gauge, const auto&..
 }
 
 void add_job(Lines& lines, const ledger::Usage& account) {
-  const std::string owner = account.uid == geteuid() ? "" : user_name(account.uid) + '/';
+  const std::string owner = account.uid == geteuid() ? "" : owner_of(account) + '/';
   lines.push_back(row(
       "  " + owner + account.job, bar(account.used, account.peak, std::min(account.limit, account.total)),
       format_bytes(account.used), format_bytes(account.peak), limit_text(account.limit), account.refusals));
