@@ -7,6 +7,8 @@ install(DIRECTORY tools/packaging/licenses DESTINATION share/doc/gpuguard)
 install(FILES tools/packaging/gpuguard.1 DESTINATION share/man/man1)
 install(FILES tools/packaging/completion.bash DESTINATION share/bash-completion/completions RENAME gpuguard)
 install(PROGRAMS examples/slurm-task-prolog DESTINATION share/gpuguard)
+install(FILES examples/monitoring/alerts.yml examples/monitoring/dashboard.json DESTINATION share/gpuguard)
+install(FILES examples/monitoring/gpuguard-metrics.service DESTINATION lib/systemd/system)
 
 # The loader finds a bare libgpuguard.so in /usr/local/lib only through its cache.
 install(CODE [[
@@ -22,6 +24,7 @@ set(CPACK_PACKAGE_CONTACT "The gpuguard maintainers")
 set(CPACK_STRIP_FILES ON)
 set(CPACK_DEBIAN_FILE_NAME DEB-DEFAULT)
 set(CPACK_DEBIAN_PACKAGE_DEPENDS libc6)
+set(CPACK_DEBIAN_PACKAGE_CONTROL_EXTRA ${PROJECT_SOURCE_DIR}/tools/packaging/prerm)
 set(CPACK_DEBIAN_PACKAGE_SECTION utils)
 set(CPACK_DEBIAN_PACKAGE_ARCHITECTURE amd64)
 if(CMAKE_SYSTEM_PROCESSOR STREQUAL aarch64)

@@ -1,9 +1,10 @@
 add_library(policy STATIC
   base/bytes.cpp base/files.cpp base/process.cpp base/text.cpp
-  settings/amount.cpp settings/duration.cpp settings/growth.cpp settings/limit.cpp settings/settings.cpp
+  settings/amount.cpp settings/ceiling.cpp settings/duration.cpp settings/growth.cpp settings/limit.cpp
+  settings/person.cpp settings/settings.cpp
   settings/site.cpp settings/site_file.cpp settings/view.cpp settings/visible_devices.cpp
   accounts/ancestry.cpp accounts/chain.cpp accounts/container.cpp accounts/job.cpp accounts/ledger.cpp
-  accounts/recall.cpp accounts/segment.cpp accounts/share.cpp accounts/usage.cpp
+  accounts/recall.cpp accounts/segment.cpp accounts/share.cpp accounts/site_watch.cpp accounts/usage.cpp
   memory/implicit_memory.cpp
   queue/applicant.cpp queue/board.cpp queue/gauge.cpp queue/lookout.cpp queue/plan.cpp queue/rooms.cpp queue/sleep.cpp
   queue/status.cpp queue/waiter.cpp)

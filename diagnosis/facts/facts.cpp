@@ -58,7 +58,7 @@ Labelled describe(const Facts& facts) {
           {"nodes", describe_nodes(kernel)},
           {"nvml",
            facts.nvml.init_code ? fmt::format("nvmlInit returns {}", *facts.nvml.init_code) : "no answer"},
-          {"env", joined(variables, "no CUDA_VISIBLE_DEVICES, no limit")}};
+          {"env", joined(variables, "no CUDA_VISIBLE_DEVICES, no GPUGUARD_LIMIT")}};
 }
 
 }  // namespace gpuguard::diagnosis

@@ -23,6 +23,13 @@ enum class Stage {
   handle,  // cudnnCreate and its like
 };
 
+// The account that gpuguard refused memory for.
+struct Refusal {
+  Bytes limit;
+  Bytes used;
+  bool is_sites;  // the user's ceiling, and not a job's limit
+};
+
 // What only the failing process itself can know.
 struct Incident {
   Stage stage = Stage::none;
@@ -31,6 +38,7 @@ struct Incident {
   int driver_code = 0;  // CUDA's code for the call, or for a driver call that failed inside it
   std::vector<std::string> recent_calls;
   std::string setting_error;
+  bool is_site_file_bad = false;
 
   std::optional<int> started_by_pid;  // if another process called cuInit, and this one was forked from it
   bool has_cuda_started = false;
@@ -41,8 +49,8 @@ struct Incident {
   bool is_integrated = false;
   std::optional<MemoryFigures> memory;
   Bytes largest_allocation = 0;
-  std::string wait_ending;              // how a wait in the queue failed, and who held the card then
-  std::optional<Bytes> refusing_limit;  // if gpuguard refused memory inside the call
+  std::string wait_ending;         // how a wait in the queue failed, and who held the card then
+  std::optional<Refusal> refusal;  // if gpuguard refused memory inside the call
 
   std::optional<Version> driver_cuda;
   std::optional<Version> needed_cuda;

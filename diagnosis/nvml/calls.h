@@ -42,9 +42,11 @@ class NvmlCalls {
   OWN_CALL(nvmlDeviceGetMigDeviceHandleByIndex);
   OWN_CALL(nvmlDeviceGetMigMode);
   OWN_CALL(nvmlDeviceGetName);
+  OWN_CALL(nvmlDeviceGetProcessUtilization);
   OWN_CALL(nvmlDeviceGetRemappedRows);
   OWN_CALL(nvmlDeviceGetRetiredPagesPendingStatus);
   OWN_CALL(nvmlDeviceGetTotalEccErrors);
+  OWN_CALL(nvmlDeviceGetUtilizationRates);
   OWN_CALL(nvmlDeviceGetUUID);
   OWN_CALL(nvmlDeviceGetVirtualizationMode);
   OWN_CALL(nvmlInit_v2);

@@ -60,6 +60,34 @@ std::vector<queue::Gauge> NvmlReader::gauges() const {
   return gauges;
 }
 
+std::optional<unsigned> NvmlReader::utilization(const std::string& uuid) const {
+  nvmlDevice_t found = device(uuid);
+  nvmlUtilization_t rates{};
+  const bool is_read =
+      found != nullptr && calls_.nvmlDeviceGetUtilizationRates(found, &rates) == NVML_SUCCESS;
+  return is_read ? std::optional(rates.gpu) : std::nullopt;
+}
+
+// An idle process has no sample.
+std::map<unsigned, unsigned> NvmlReader::utilization_by_process(const std::string& uuid) const {
+  constexpr unsigned kMostSamples = 4096;
+  nvmlDevice_t found = device(uuid);
+  if (found == nullptr) return {};
+  std::vector<nvmlProcessUtilizationSample_t> samples(kMostSamples);
+  unsigned count = kMostSamples;
+  const nvmlReturn_t result = calls_.nvmlDeviceGetProcessUtilization(found, samples.data(), &count, 0ULL);
+  if (result != NVML_SUCCESS && result != NVML_ERROR_NOT_FOUND) return {};
+  samples.resize(result == NVML_SUCCESS ? count : 0);
+  std::map<unsigned, unsigned> percentages;
+  for (const ProcessUse& process : calls_.processes_on(found).value_or(std::vector<ProcessUse>{}))
+    percentages[process.pid] = 0;
+  for (const auto& sample : samples) {
+    if (const auto known = percentages.find(sample.pid); known != percentages.end())
+      known->second = std::max(known->second, sample.smUtil);
+  }
+  return percentages;
+}
+
 std::optional<Bytes> NvmlReader::free_memory(const std::string& uuid) const {
   nvmlDevice_t found = device(uuid);
   const auto memory = found != nullptr ? calls_.memory_of(found) : std::nullopt;

@@ -14,6 +14,11 @@ class NvmlReader {
   [[nodiscard]] std::optional<std::vector<ProcessUse>> processes(const std::string& uuid) const;
   [[nodiscard]] std::optional<Bytes> free_memory(const std::string& uuid) const;
 
+  // These two give the percentage of the last moments in which kernels ran. The second has each process that
+  // NVML lists on the card, by its pid.
+  [[nodiscard]] std::optional<unsigned> utilization(const std::string& uuid) const;
+  [[nodiscard]] std::map<unsigned, unsigned> utilization_by_process(const std::string& uuid) const;
+
   [[nodiscard]] std::string model(const std::string& uuid) const { return calls_.model_of(device(uuid)); }
   [[nodiscard]] int index(const std::string& uuid) const;
   // Every card and MIG instance, with its index for an ordinal.

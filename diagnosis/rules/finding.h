@@ -6,6 +6,11 @@
 
 namespace gpuguard::diagnosis {
 
+inline constexpr const char* kAskForHigherCeiling =
+    "end one of your jobs, which gpuguard ps lists, or ask the administrator for more in /etc/gpuguard.conf";
+inline constexpr const char* kMendSiteFile =
+    "the administrator must correct that file; gpuguard site check names each error";
+
 // A cause that a rule has found, with its evidence and its fix.
 struct Finding {
   // The inverse of `fields`. `field` gives the text that has a name.

@@ -50,7 +50,7 @@ std::string both_versions(const Facts& facts) {
 Answer bad_setting(const Facts& facts) {
   if (facts.incident.setting_error.empty()) return {};
   return Verdict{kCertain, "gpuguard stops CUDA, since " + facts.incident.setting_error,
-                 "correct the variable, or unset it"};
+                 facts.incident.is_site_file_bad ? kMendSiteFile : "correct the variable, or unset it"};
 }
 
 Answer empty_libcuda(const Facts& facts) {

@@ -15,7 +15,7 @@ bool is_integrated(const Facts& facts) { return facts.incident.is_integrated || 
 
 // cuDNN and cuBLAS give no code that tells memory from anything else.
 bool may_be_about_memory(const Facts& facts) {
-  return !facts.incident.refusing_limit &&
+  return !facts.incident.refusal &&
          (failed_with(facts, 2) || (facts.incident.stage == Stage::handle && failed_with(facts, 0)));
 }
 
@@ -42,13 +42,20 @@ std::string what_is_free(const Facts& facts) {
 }
 
 Answer limit_too_small(const Facts& facts) {
-  if (!facts.incident.refusing_limit) return {};
-  return Verdict{kCertain,
-                 fmt::format("gpuguard's limit of {} left no memory for {}",
-                             format_bytes(*facts.incident.refusing_limit), facts.incident.call),
-                 variable(facts, "GPUGUARD_GROWTH") == nullptr
-                     ? "export GPUGUARD_GROWTH=on, or raise GPUGUARD_LIMIT"
-                     : "raise GPUGUARD_LIMIT"};
+  if (!facts.incident.refusal) return {};
+  const auto [limit, used, is_sites] = *facts.incident.refusal;
+  if (is_sites) {
+    return Verdict{
+        kCertain,
+        fmt::format("your processes hold {} of the {} that this site allows you, which left no memory for {}",
+                    format_bytes(used), format_bytes(limit), facts.incident.call),
+        kAskForHigherCeiling};
+  }
+  return Verdict{
+      kCertain,
+      fmt::format("gpuguard's limit of {} left no memory for {}", format_bytes(limit), facts.incident.call),
+      variable(facts, "GPUGUARD_GROWTH") == nullptr ? "export GPUGUARD_GROWTH=on, or raise GPUGUARD_LIMIT"
+                                                    : "raise GPUGUARD_LIMIT"};
 }
 
 Answer unified_memory(const Facts& facts) {

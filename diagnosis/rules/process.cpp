@@ -74,7 +74,7 @@ Answer forked(const Facts& facts) {
 }
 
 bool is_out_of_something_else(const Facts& facts) {
-  return failed_with(facts, 2) && !is_memory_low(facts) && !facts.incident.refusing_limit;
+  return failed_with(facts, 2) && !is_memory_low(facts) && !facts.incident.refusal;
 }
 
 Answer asan(const Facts& facts) {

@@ -12,6 +12,8 @@
 namespace gpuguard {
 namespace {
 
+constexpr std::size_t kPersonsAccounts = 2;
+
 std::optional<std::string_view> visible_devices_in(std::string_view numbering) {
   return numbering.starts_with('=') ? std::optional(numbering.substr(1)) : std::nullopt;
 }
@@ -74,14 +76,18 @@ Chain::Chain(const Lineage& lineage, const Launch& own, Settings& settings)
   const bool is_enclosing_job = std::ranges::count(lineage.enclosing, tree.settings, &Job::settings) > 0;
   if (accounts_.empty() || (tree.settings.ask_for_a_job() && !is_enclosing_job))
     add(account_of(tree, errors));
-  if (!settings.site_limit.is_set()) return;
+  if (!settings.ceiling) return;
+  ceilings_ = std::make_shared<Guarded<std::list<Ceiling>>>();
+  replace_ceiling(*settings.ceiling);
   const ledger::Key folder = key_of_state_folder(settings.site_state_folder);
-  accounts_.push_back({.id = "person",
-                       .label = kSiteLabel,
-                       .state_folder = folder,
-                       .key = ledger::key_of("person", folder),
-                       .limits = {{settings.site_limit, std::string(kNvmlNumbering)}},
-                       .is_persons = true});
+  for (const char* label : {kSiteLabel, kSiteTotalLabel}) {
+    accounts_.push_back({.id = label,
+                         .label = label,
+                         .state_folder = folder,
+                         .key = ledger::key_of(label, folder),
+                         .is_persons = true,
+                         .spans_cards = label == std::string_view(kSiteTotalLabel)});
+  }
 }
 
 // Without a name, a process that is given another limit is another job.
@@ -112,10 +118,11 @@ Account Chain::account_of(Job job, std::vector<std::string>& errors) const {
 
 // A process that joins a named run with a limit of its own is a job within that run.
 void Chain::add(Account account) {
+  if (account.is_persons) return accounts_.push_back(std::move(account));
   const auto same = std::ranges::find(accounts_, account.key, &Account::key);
   const std::string limit = account.limits.front().limit.canonical();
   const bool is_new = same == accounts_.end();
-  if (account.is_persons || (is_new && accounts_.size() + 1 < ledger::kLongestChain)) {
+  if (is_new && accounts_.size() + kPersonsAccounts < ledger::kLongestChain) {
     accounts_.push_back(std::move(account));
   } else if (!is_new && !limit.empty() && limit != same->limits.front().limit.canonical()) {
     account.id += ' ' + limit;
@@ -184,26 +191,29 @@ ledger::Holding Chain::holding_on(ledger::Key card, ledger::Ledger& ledger) cons
   return holding;
 }
 
-void Chain::replace_ceiling(const Limit& limit) {
-  if (accounts_.back().is_persons) accounts_.back().limits.front().limit = limit;
+void Chain::replace_ceiling(Ceiling ceiling) {
+  const auto all = ceilings_->lock();
+  ledger::atomically(ceiling_).store(&all->emplace_back(std::move(ceiling)), std::memory_order_release);
 }
 
-const Account& Chain::innermost_job() const { return accounts_.end()[accounts_.back().is_persons ? -2 : -1]; }
-
-bool Chain::has_limit() const {
-  return std::ranges::any_of(accounts_, [](const Account& account) {
-    return std::ranges::any_of(account.limits, &Limit::is_set, &NumberedLimit::limit);
-  });
+const Account& Chain::innermost_job() const {
+  return std::ranges::find_if(accounts_, &Account::is_persons)[-1];
 }
+
+bool Chain::has_limited_job() const { return std::ranges::any_of(accounts_, &Account::is_limited); }
+
+bool Chain::has_limit() const { return has_limited_job() || (ceiling() != nullptr && ceiling()->is_set()); }
 
 bool Chain::is_enclosed() const { return std::ranges::any_of(accounts_, &Account::encloses); }
 
 bool Chain::needs_nvml_index() const {
-  return std::ranges::any_of(accounts_, [&](const Account& account) {
-    return std::ranges::any_of(account.limits, [&](const NumberedLimit& one) {
-      return one.numbering == kNvmlNumbering ? one.limit.names_cards() : one.numbering != self_.numbering;
-    });
-  });
+  // An edit of the site file may name a card at any time.
+  return ceiling() != nullptr || std::ranges::any_of(accounts_, [&](const Account& account) {
+           return std::ranges::any_of(account.limits, [&](const NumberedLimit& one) {
+             return one.numbering == kNvmlNumbering ? one.limit.names_cards()
+                                                    : one.numbering != self_.numbering;
+           });
+         });
 }
 
 // Nothing if it cannot be told. A card that the other numbering hides goes by this process's own.
@@ -216,6 +226,8 @@ std::optional<int> Chain::ordinal_in(const std::string& numbering, const CardNam
 }
 
 Bytes Chain::limit_of(const Account& account, const CardName& card, Bytes total) const {
+  if (account.is_persons)
+    return (account.spans_cards ? ceiling()->over_all_cards() : ceiling()->on_card(card, total)).size;
   Bytes least = kUnlimited;
   for (const auto& [limit, numbering] : account.limits) {
     const auto ordinal = ordinal_in(numbering, card);
@@ -226,6 +238,7 @@ Bytes Chain::limit_of(const Account& account, const CardName& card, Bytes total)
 }
 
 CardName Chain::name_in(const Account& account, const CardName& card) const {
+  if (account.is_persons) return card;
   return {ordinal_in(account.limits.front().numbering, card).value_or(card.ordinal), card.uuid, card.index};
 }
 

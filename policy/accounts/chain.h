@@ -1,17 +1,23 @@
 // The accounts that a process's requests must all fit: its job, any job around that, and its user's ceiling.
 #pragma once
 
+#include <list>
+#include <memory>
 #include <string>
 #include <vector>
 
 #include "policy/accounts/job.h"
 #include "policy/accounts/ledger.h"
+#include "policy/base/guarded.h"
 #include "policy/settings/settings.h"
 
 namespace gpuguard {
 
-// The label of a user's account under the site's ceiling.
+// The labels of a user's two accounts under the site's ceiling: on each card, and over all cards.
 inline constexpr const char* kSiteLabel = "(site limit)";
+inline constexpr const char* kSiteTotalLabel = "(site total)";
+
+inline bool is_sites_label(std::string_view label) { return label == kSiteLabel || label == kSiteTotalLabel; }
 
 ledger::Key key_of_state_folder(std::string_view folder);
 
@@ -31,6 +37,12 @@ struct Account {
   std::uint64_t since_ns = 0;  // when its run began
   bool encloses = false;
   bool is_persons = false;
+  bool spans_cards = false;
+
+  // Whether a job has a limit of its own, on any card.
+  [[nodiscard]] bool is_limited() const {
+    return std::ranges::any_of(limits, &Limit::is_set, &NumberedLimit::limit);
+  }
 };
 
 class Chain {
@@ -45,13 +57,18 @@ class Chain {
   // This process's record for a card, with nothing held yet.
   [[nodiscard]] ledger::Holding holding_on(ledger::Key card, ledger::Ledger& ledger) const;
 
-  void replace_ceiling(const Limit& limit);
+  // Null for a user whom no site file could bind. Any thread may replace it, and the old one stays valid.
+  [[nodiscard]] const Ceiling* ceiling() const {
+    return ledger::atomically(ceiling_).load(std::memory_order_acquire);
+  }
+  void replace_ceiling(Ceiling ceiling);
 
-  // Outermost first, and the person's last.
+  // Outermost first, and the person's two last.
   [[nodiscard]] const std::vector<Account>& accounts() const { return accounts_; }
   [[nodiscard]] const Account& innermost_job() const;
 
   [[nodiscard]] bool has_limit() const;
+  [[nodiscard]] bool has_limited_job() const;
   [[nodiscard]] bool is_enclosed() const;
   [[nodiscard]] bool needs_nvml_index() const;
 
@@ -69,6 +86,8 @@ class Chain {
   std::vector<Account> accounts_;
   Job self_;  // this process as a job by itself
   Settings sites_defaults_;
+  std::shared_ptr<Guarded<std::list<Ceiling>>> ceilings_;
+  mutable const Ceiling* ceiling_ = nullptr;
 };
 
 }  // namespace gpuguard

@@ -28,10 +28,12 @@ std::vector<Found<Record>> in_order_written(Table<Record, Size>& table, auto wan
   return found;
 }
 
+Limit parse_resize(std::string_view text) { return text == kNoLimit ? Limit{} : Limit::parse(text); }
+
 // A damaged record changes no limit.
 std::optional<Limit> limit_in(const Resize& resize) {
   try {
-    return Limit::parse(resize.limit.text());
+    return parse_resize(resize.limit.text());
   } catch (const BadValue&) {
     return std::nullopt;
   }
@@ -169,13 +171,16 @@ void Ledger::resize(Key account, std::string_view limit) const {
   if (limit.size() > Field::kLongest)
     throw std::runtime_error(
         fmt::format("a new limit has at most {} bytes; set it in parts", Field::kLongest));
-  const Limit parsed = Limit::parse(limit);
+  const Limit parsed = parse_resize(limit);
   const auto earlier =
       in_order_written((*this)->resizes, [&](const Resize& one) { return one.account == account; });
   if (!insert((*this)->resizes, Resize{account, boot_time_ns(), Field::of(limit)}))
     throw std::runtime_error("the ledger has no room for another resized job");
   for (const auto& [row, record] : earlier) {
-    if (const auto its = limit_in(record); !its || parsed.covers(*its)) erase((*this)->resizes, row);
+    if (const auto its = limit_in(record);
+        !its || !parsed.is_set() ||
+        (its->is_set() ? parsed.covers(*its) : parsed.for_card({-1, ""}, kGiB) != kUnlimited))
+      erase((*this)->resizes, row);
   }
 }
 
@@ -193,7 +198,7 @@ void Ledger::learn_context_size(Key card, Bytes size) const {
 
 Bytes resized(Bytes limit, const std::vector<Limit>& resizes, const CardName& card, Bytes total) {
   for (const Limit& resize : resizes) {
-    if (const Bytes size = resize.for_card(card, total); size != kUnlimited) limit = size;
+    if (const Bytes size = resize.for_card(card, total); size != kUnlimited || !resize.is_set()) limit = size;
   }
   return limit;
 }

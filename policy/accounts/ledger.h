@@ -11,6 +11,9 @@
 
 namespace gpuguard::ledger {
 
+// The resize that takes a job's limit away. It is read as a Limit that is not set.
+inline constexpr std::string_view kNoLimit = "none";
+
 ProcessId own_process_id();
 
 // An exiting process has lost its beacon, but the driver may not have freed its memory yet.
@@ -21,6 +24,7 @@ class Ledger {
   // Makes it if need be. Throws std::system_error.
   static Ledger own() { return Ledger(Segment::own(kKind)); }
   static std::vector<Ledger> existing(bool of_all_users = false);
+  static std::vector<unsigned> users() { return Segment::users_of(kKind); }
 
   [[nodiscard]] unsigned uid() const { return segment_.uid(); }
   Layout* operator->() const { return static_cast<Layout*>(segment_.memory()); }

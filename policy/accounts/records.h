@@ -18,7 +18,7 @@ constexpr Key key_of(std::string_view text, Key within = 0xcbf29ce484222325) {
   return within | 1;
 }
 
-inline constexpr std::size_t kLongestChain = 11;
+inline constexpr std::size_t kLongestChain = 12;
 inline constexpr Bytes kMostBytes = (Bytes{1} << 48) - 1;
 
 template <std::size_t Size>
@@ -63,6 +63,8 @@ struct ContextStart {
 };
 
 inline constexpr Key kNoCard = 0;
+// In the tally of an account that spans the cards. No card's key is even.
+inline constexpr Key kAllCards = 2;
 
 // One process on one card. Its claim counts against each of its accounts. One on no card only shows that its
 // jobs have a member.

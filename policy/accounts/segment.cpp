@@ -7,8 +7,12 @@
 #include <algorithm>
 #include <atomic>
 #include <cerrno>
+#include <cstdio>
 #include <optional>
 #include <system_error>
+
+#include "policy/base/files.h"
+#include "policy/base/text.h"
 
 namespace gpuguard::ledger {
 namespace {
@@ -125,6 +129,21 @@ std::vector<Segment> Segment::existing(SegmentKind kind, bool of_all_users, std:
     if (segment.is_chosen()) chosen.push_back(std::move(segment));
   }
   return chosen;
+}
+
+std::vector<unsigned> Segment::users_of(SegmentKind kind) {
+  std::vector<unsigned> users;
+  const std::string table = read_file("/proc/sysvipc/shm").value_or("");
+  for (const auto row : split(table, '\n')) {
+    shmid_ds status{};
+    unsigned mode = 0;
+    const int fields =
+        std::sscanf(std::string(row).c_str(), "%*d %*d %o %zu %*d %*d %lu %u %*u %u", &mode,
+                    &status.shm_segsz, &status.shm_nattch, &status.shm_perm.uid, &status.shm_perm.cuid);
+    status.shm_perm.mode = mode;
+    if (fields == 5 && is_like(status, kind) && status.shm_nattch != 0) users.push_back(status.shm_perm.cuid);
+  }
+  return users;
 }
 
 // Offer first and look second, so that of two racers at least one sees the other. It discards the other's

@@ -24,6 +24,9 @@ class Segment {
   // Those that exist, apart from the `known` ids: this user's, or every user's that may be read.
   static std::vector<Segment> existing(SegmentKind kind, bool of_all_users, std::span<const int> known = {});
 
+  // The users who have one in use, whether or not it may be read.
+  static std::vector<unsigned> users_of(SegmentKind kind);
+
   Segment(Segment&& other) noexcept
       : id_(other.id_),
         uid_(other.uid_),

@@ -28,44 +28,57 @@ Share::Share(Ledger* ledger, const Chain& chain, const CardName& card, Bytes tot
     : ledger_(ledger), chain_(chain), card_key_(key_of_card(card)), total_(total) {
   for (const Account& account : chain.accounts()) {
     const Bytes limit = chain.limit_of(account, card, total);
-    if (account.is_persons && limit == kUnlimited) continue;
     lines_.push_back({&account, chain.name_in(account, card), limit, limit});
-    least_limit_ = std::min(least_limit_, limit);
   }
-  if (ledger_ != nullptr) read_ledger();
+  read_ledger();
 }
 
 void Share::read_ledger() {
   const Uncancellable uncancellable;
-  const std::uint64_t changes = ledger_->changes();
+  const std::uint64_t changes = ledger_ != nullptr ? ledger_->changes() : 0;
   if (holding_ != nullptr) join();
-  find_peers();
+  read_limits();
+  if (ledger_ != nullptr) find_peers();
+  changes_seen_ = changes;
+}
+
+void Share::read_limits() {
+  ceiling_seen_ = chain_.ceiling();
   least_limit_ = kUnlimited;
   for (Line& line : lines_) {
     const Account& account = *line.account;
-    if (!account.is_persons)
+    if (account.is_persons) {
+      line.limit = line.first_limit = chain_.limit_of(account, line.card, total_);
+      if (line.tally != nullptr) atomically(line.tally->limit) = line.limit;
+    } else if (ledger_ != nullptr) {
       line.limit =
           resized(line.first_limit, ledger_->resizes_of(account.key, account.since_ns), line.card, total_);
-    least_limit_ = std::min(least_limit_, line.limit);
+    }
+    if (line.limit != kUnlimited) least_limit_ = std::min({least_limit_, line.limit, total_});
   }
-  changes_seen_ = changes;
 }
 
 void Share::find_peers() {
   auto& holdings = (*ledger_)->holdings;
   std::vector<Peer> found;
-  const auto is_on_card = [&](const Holding& holding) {
-    return holding.card == card_key_ && &holding != holding_;
+  const bool has_total = lines_.back().account->spans_cards && lines_.back().limit != kUnlimited;
+  const auto may_count = [&](const Holding& holding) {
+    return (holding.card == card_key_ || (has_total && holding.card != kNoCard)) && &holding != holding_;
   };
-  holdings.for_each(is_on_card, [&](RowId row, const Holding& holding) {
+  holdings.for_each(may_count, [&](RowId row, const Holding& holding) {
     unsigned accounts = 0;
-    for (std::size_t i = 0; i < lines_.size(); ++i)
-      accounts |= holding.is_in(lines_[i].account->key) ? 1U << i : 0;
+    for (std::size_t i = 0; i < lines_.size(); ++i) {
+      const Account& account = *lines_[i].account;
+      const bool binds = !account.is_persons || lines_[i].limit != kUnlimited;
+      if (binds && holding.is_in(account.key) && (holding.card == card_key_ || account.spans_cards))
+        accounts |= 1U << i;
+    }
     if (accounts == 0) return;
     const auto known =
         std::ranges::lower_bound(peers_, row.index, {}, [](const Peer& peer) { return peer.row.index; });
     const bool is_known = known != peers_.end() && known->row == row;
     found.push_back(is_known ? *known : Peer{row, &holdings[row].claim, accounts});
+    found.back().accounts = accounts;
   });
   peers_ = std::move(found);
 }
@@ -91,14 +104,14 @@ void Share::join() {
 void Share::find_tally(Line& line, Key outer_account) {
   const Account& account = *line.account;
   auto& tallies = (*ledger_)->tallies;
+  const Key card = account.spans_cards ? kAllCards : card_key_;
   std::optional<RowId> found;
-  tallies.for_each(
-      [&](const Tally& tally) { return tally.account == account.key && tally.card == card_key_; },
-      [&](RowId row, const Tally&) { found = found.value_or(row); });
+  tallies.for_each([&](const Tally& tally) { return tally.account == account.key && tally.card == card; },
+                   [&](RowId row, const Tally&) { found = found.value_or(row); });
   if (!found) {
     found = ledger_->insert(
         tallies, Tally{0, 0, 0, account.key, account.is_persons ? 0 : outer_account, account.state_folder,
-                       card_key_, account.since_ns, total_, line.first_limit, line.card.ordinal,
+                       card, account.since_ns, total_, line.first_limit, line.card.ordinal,
                        decltype(Tally::uuid)::of(line.card.uuid), Label::of(account.label)});
   }
   line.tally = found ? &tallies[*found] : nullptr;
@@ -122,6 +135,7 @@ Share::Rivals Share::survey() {
 }
 
 Bytes Share::limit_of(const Account& account) {
+  follow_ceiling();
   follow_changes();
   const auto line = std::ranges::find(lines_, &account, &Line::account);
   return line != lines_.end() ? line->limit : kUnlimited;
@@ -229,6 +243,7 @@ void Sweep::run() {
 Sweep Share::begin_sweep() {
   swept_ms_ = coarse_time_ms();
   Sweep sweep{ledger_};
+  follow_ceiling();
   if (ledger_ == nullptr) return sweep;
   // A stray write of some program's may have hit this process's record.
   if (holding_ != nullptr && !(*ledger_)->holdings.holds(row_)) read_ledger();

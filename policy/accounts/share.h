@@ -105,7 +105,8 @@ class Share {
     bool may_pass_if_first;
   };
 
-  // Another process on this card that is in some of the same accounts.
+  // Another holder that is in some of the same accounts. For one that spans the cards, that may be this
+  // process on another card.
   struct Peer {
     RowId row;
     Claim* claim;
@@ -139,7 +140,11 @@ class Share {
     if (holding_ == nullptr && ledger_ != nullptr) [[unlikely]]
       join();
   }
+  void follow_ceiling() {
+    if (chain_.ceiling() != ceiling_seen_) read_ledger();
+  }
   void read_ledger();
+  void read_limits();
   void find_peers();
   void join();
   void find_tally(Line& line, Key outer_account);
@@ -163,6 +168,7 @@ class Share {
   Holding* holding_ = nullptr;
   RowId row_{};
   std::uint64_t changes_seen_ = 0;
+  const Ceiling* ceiling_seen_ = nullptr;
   std::int64_t swept_ms_ = 0;
   bool is_left_out_ = false;
   bool is_undecided_ = false;

@@ -12,7 +12,9 @@ void add_tallies(const Ledger& ledger, Key state_folder, ByAccountAndCard& all) 
   std::map<Usage*, Key> outer_accounts;
   ledger->tallies.for_each([&](RowId, const Tally& tally) {
     labels[tally.account] = tally.label.text();
-    if (tally.state_folder != state_folder) return;
+    if (tally.state_folder != state_folder ||
+        (tally.limit == kUnlimited && is_sites_label(tally.label.text())))
+      return;
     const auto [entry, is_new] = all.try_emplace({tally.account, tally.card});
     Usage& usage = entry->second;
     if (is_new) {
@@ -24,6 +26,10 @@ void add_tallies(const Ledger& ledger, Key state_folder, ByAccountAndCard& all) 
                .total = tally.total};
       usage.limit = resized(tally.limit, ledger.resizes_of(tally.account, tally.since_ns),
                             {usage.ordinal, usage.uuid}, usage.total);
+      if (tally.card == kAllCards) {
+        usage.uuid.clear();
+        usage.total = 0;
+      }
       outer_accounts[&usage] = tally.outer_account;
     }
     usage.peak = std::max(usage.peak, tally.peak);
@@ -36,7 +42,8 @@ void add_tallies(const Ledger& ledger, Key state_folder, ByAccountAndCard& all) 
 void add_holders(const Ledger& ledger, ByAccountAndCard& all) {
   ledger->holdings.for_each([&](RowId, const Holding& holding) {
     for (const Key account : holding.accounts) {
-      const auto entry = all.find({account, holding.card});
+      auto entry = all.find({account, holding.card});
+      if (entry == all.end() && holding.card != kNoCard) entry = all.find({account, kAllCards});
       if (entry == all.end()) continue;
       Usage& usage = entry->second;
       usage.holders.push_back({holding.process.pid, holding.name.text(), holding.claim.bytes});
@@ -76,6 +83,23 @@ void add_jobs_without_cards(const Ledger& ledger, Key state_folder, ByAccountAnd
 }
 
 }  // namespace
+
+std::vector<Key> jobs_of(const Ledger& ledger, int pid) {
+  const auto is_it = [&](const ProcessId& process) {
+    return process.pid == pid && ledger.is_running(process);
+  };
+  std::vector<Key> jobs;
+  ledger->holdings.for_each([&](RowId, const Holding& holding) {
+    if (is_it(holding.process)) jobs.assign(holding.accounts.begin(), std::ranges::find(holding.accounts, 0));
+  });
+  if (!jobs.empty()) return jobs;
+  std::map<std::uint64_t, Key> by_age;
+  ledger->runs.for_each([&](RowId, const Run& run) {
+    if (is_it(run.root)) by_age[run.written_ns] = run.account;
+  });
+  for (const auto& [written_ns, account] : by_age) jobs.push_back(account);
+  return jobs;
+}
 
 std::vector<Usage> read_usage(const Ledger& ledger, Key state_folder) {
   ledger.tidy();

@@ -8,7 +8,8 @@
 
 namespace gpuguard::ledger {
 
-// One account on one card. A job that has used no card yet has one with no UUID and no total.
+// One account on one card. A job that has used no card yet has one with no UUID and no total, and so does a
+// user's account over all cards.
 struct Usage {
   unsigned uid = 0;
   Key account = 0;
@@ -26,6 +27,9 @@ struct Usage {
 
   [[nodiscard]] bool has_card() const { return total != 0; }
 };
+
+// The accounts that a process has started CUDA in, or else those whose root it is. The outermost come first.
+std::vector<Key> jobs_of(const Ledger& ledger, int pid);
 
 // The live accounts under one state folder. It tidies the ledger first.
 std::vector<Usage> read_usage(const Ledger& ledger, Key state_folder);

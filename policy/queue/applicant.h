@@ -8,8 +8,8 @@ namespace gpuguard::queue {
 class Applicant {
  public:
   // `job` is one of the chain's accounts. All of these must outlive it.
-  Applicant(ledger::Ledger& ledger, const Chain& chain, const Account& job)
-      : ledger_(ledger), chain_(chain), job_(job) {}
+  Applicant(ledger::Ledger& ledger, const Chain& chain, const Account& job, std::function<void()> follow)
+      : follow_site_file(std::move(follow)), ledger_(ledger), chain_(chain), job_(job) {}
 
   [[nodiscard]] Key key() const { return job_.key; }
   [[nodiscard]] Key state_folder() const { return job_.state_folder; }
@@ -17,11 +17,15 @@ class Applicant {
   // `claims` are those of this user's board.
   [[nodiscard]] JobKeys keys_among(std::span<const Claimed> claims) const;
   Option option_on(const Gauge& card, std::span<const Claimed> claims);
+  Bytes total_allowance(const Gauge& any_card, std::span<const Claimed> claims);
   Claim claim_on(const Gauge& card, std::span<const Claimed> claims);
+
+  // Brings the chain's ceiling up to date.
+  const std::function<void()> follow_site_file;
 
  private:
   ledger::Share& share_on(const Gauge& card);
-  Bytes least_limit_on(const Gauge& card, bool counts_own);
+  Bytes least_limit_on(const Gauge& card, bool counts_jobs, std::span<const Claimed> claims);
   [[nodiscard]] const Account* nearest_outer(auto is_wanted) const;
   Bytes allowance_of(const Account& account, const Gauge& card, std::span<const Claimed> claims);
 
@@ -31,8 +35,8 @@ class Applicant {
   std::map<Key, ledger::Share> shares_;  // They are only asked for limits, and so write nothing.
 };
 
-// Whether an account has a limit of its own on any card.
-bool is_limited(const Account& account);
+// Has a job's claims last as long as this process's root too, since a named job can have several.
+void extend_claims(const Board& board, const Account& job);
 
 // Gives a resized job's claims its new limit. Throws std::runtime_error, and changes nothing, if that would
 // take room that other jobs have claimed.

@@ -10,8 +10,9 @@
 namespace gpuguard::queue {
 
 struct Gauge {
+  // As nvidia-smi numbers it, which is the same for everyone.
   [[nodiscard]] std::string label() const {
-    return "GPU " + std::to_string(name.ordinal >= 0 ? name.ordinal : name.index);
+    return "GPU " + std::to_string(name.index >= 0 ? name.index : name.ordinal);
   }
 
   CardName name;  // with no ordinal if this process cannot use the card

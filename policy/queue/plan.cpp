@@ -29,6 +29,8 @@ class Planner {
     const auto count_of = [&](Obstacle obstacle) {
       return static_cast<std::size_t>(std::ranges::count(choices_, obstacle, &Choice::obstacle));
     };
+    if (count_of(Obstacle::total) > 0 && count_of(Obstacle::none) < job.request.count)
+      return wait_for_total(job, is_present);
     if (count_of(Obstacle::none) >= job.request.count) return is_present(job) ? start(job) : Turn{};
     // A job that its own accounts keep waiting stands in the way of only those who share them.
     const std::size_t allowed = choices_.size() - count_of(Obstacle::ceiling) - count_of(Obstacle::outer_job);
@@ -46,6 +48,7 @@ class Planner {
     Obstacle obstacle;
     bool is_earmarked;
     bool is_passed_over;
+    bool is_given_up;
   };
 
   // Only the first of a user's waiters for a card keeps its allowances up to date.
@@ -62,7 +65,8 @@ class Planner {
     const JobKeys& keys = job.request.job;
     if (rooms_.holds_a_card(job)) return false;
     if (keys.outer != 0 && earmarks_.contains({job.user.board, keys.outer, card})) return true;
-    return !rooms_.is_covered(job.user, keys, card) &&
+    // Whoever has earmarked the card may be waiting for the end of the job around this one.
+    return keys.within == 0 &&
            (earmarks_.contains({kEveryone, 0, card}) || earmarks_.contains({job.user.board, 0, card}));
   }
 
@@ -74,9 +78,12 @@ class Planner {
       const Option option = with_latest_allowances(job, job.options[i]);
       const Obstacle obstacle = rooms_.obstacle_to(job, option, *card);
       const bool is_earmarked = is_earmarked_against(job, option.card);
+      const auto has_bit = [&](std::uint32_t bits) {
+        return is_crowded(*card, option) && (bits >> i & 1) != 0;
+      };
       choices_.push_back({option, card,
                           obstacle == Obstacle::none && is_earmarked ? Obstacle::earmark : obstacle,
-                          is_earmarked, (job.request.passed_over >> i & 1) != 0});
+                          is_earmarked, has_bit(job.request.passed_over), has_bit(job.request.given_up)});
     }
   }
 
@@ -101,21 +108,34 @@ class Planner {
     return turn;
   }
 
-  // The cards that are nearest to having room. They only gain from then on, so the choice stays.
+  // The cards that are nearest to having room. They only gain from then on, so the choice stays. A job may
+  // hold one of them for days, so an overdue waiter earmarks more.
   std::vector<Key> earmark(const Waiting& job, Obstacle obstacle) {
-    keep_best(job.request.count, [&](const Choice& choice) {
+    keep_best(std::size_t{job.request.count} + job.request.overdue, [&](const Choice& choice) {
       const bool is_barred = choice.obstacle == Obstacle::ceiling || choice.obstacle == Obstacle::outer_job;
       return std::tuple(is_barred, choice.is_passed_over,
                         minus(choice.option.need, rooms_.room_for(job, *choice.card)));
     });
     std::vector<Key> cards;
+    const auto needed = std::span(choices_).first(std::min<std::size_t>(job.request.count, choices_.size()));
+    if (std::ranges::any_of(needed, &Choice::is_given_up)) return cards;
     for (const Choice& choice : choices_) {
       const Key account = obstacle == Obstacle::outer_job ? job.request.job.outer : 0;
-      earmarks_.emplace(obstacle == Obstacle::cards ? kEveryone : job.user.board, account,
-                        choice.option.card);
+      const bool is_public =
+          obstacle == Obstacle::cards && !rooms_.is_covered(job.user, job.request.job, choice.option.card);
+      earmarks_.emplace(is_public ? kEveryone : job.user.board, account, choice.option.card);
       cards.push_back(choice.option.card);
     }
     return cards;
+  }
+
+  // Any later job of the same user would take of the total, on whichever card.
+  Turn wait_for_total(const Waiting& job, const std::function<bool(const Waiting&)>& is_present) {
+    const bool is_next = std::ranges::none_of(choices_, &Choice::is_earmarked);
+    if (is_next && is_present(job)) {
+      for (const CardState& card : cards_) earmarks_.emplace(job.user.board, 0, card.card);
+    }
+    return {Obstacle::total};
   }
 
   static constexpr int kEveryone = -1;
@@ -149,19 +169,22 @@ void put_in_line(std::vector<Waiting>& waiting, std::span<const Claimed> claims)
   line.reserve(waiting.size());
   std::map<int, Person> people;
   for (Waiting& job : waiting) {
-    if (rooms.holds_a_card(job)) {
+    if (rooms.holds_a_card(job) || job.request.overdue != 0) {
       line.push_back(std::move(job));
       continue;
     }
     Person& person = people[job.user.board];
     if (person.jobs.empty()) person.holds = job.request.user_also_holds;
     person.jobs.push_back(&job);
+    // The oldest keeps this up to date.
+    job.request.total_allowance = person.jobs.front()->request.total_allowance;
   }
   for (const Claimed& claim : claims) {
     const auto person = people.find(claim.user.board);
     if (person != people.end() && !rooms.is_covered(claim.user, claim.job, claim.card))
       person->second.holds = plus(person->second.holds, claim.confirmed);
   }
+  std::ranges::stable_partition(line, [&](const Waiting& job) { return rooms.holds_a_card(job); });
   while (!people.empty()) {
     const auto next = std::ranges::min_element(people, {}, [](const auto& entry) {
       return std::pair(entry.second.holds, age_of(*entry.second.jobs.front()));

@@ -43,12 +43,17 @@ struct CardState {
   bool is_idle = false;  // That is only the desktop's or the system's, so a job may have the card whole.
 };
 
+// Whether outsiders alone keep the option from fitting.
+inline bool is_crowded(const CardState& card, const Option& option) {
+  return card.outside != 0 && !card.is_idle && plus(card.outside, option.need) > card.total;
+}
+
 // Puts them in the order in which they would start. Next is the oldest job of the user who holds least, and
 // each is taken to hold its need from then on. A job that has one card already goes before all others, since
-// they may be waiting for its end.
+// they may be waiting for its end. Then come the overdue.
 void put_in_line(std::vector<Waiting>& waiting, std::span<const Claimed> claims);
 
-enum class Obstacle { none, cards, earmark, ceiling, outer_job };
+enum class Obstacle { none, cards, earmark, ceiling, total, outer_job };
 
 struct Turn {
   Obstacle obstacle = Obstacle::cards;

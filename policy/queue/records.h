@@ -33,9 +33,13 @@ struct Option {
 struct Request {
   JobKeys job;
   std::uint64_t since_ns;
-  Bytes user_also_holds;      // outside the queue
-  std::uint32_t count;        // of the options, to be had at once
-  std::uint32_t passed_over;  // a bit for each option that outsiders have long kept from ever fitting
+  Bytes user_also_holds;               // outside the queue
+  Bytes total_allowance = kUnlimited;  // the most that this user's claims on all cards may add up to
+  std::uint32_t count;                 // of the options, to be had at once
+  // A bit for each option that outsiders have kept from ever fitting: for seconds, and for half a minute.
+  std::uint32_t passed_over;
+  std::uint32_t given_up;
+  std::uint32_t overdue;      // how many times over it has been next in line for too long
   std::uint32_t has_yielded;  // Its job has given up what it had claimed and not taken.
   std::uint32_t option_count;
 };
@@ -65,7 +69,7 @@ struct Claim {
   std::int32_t ordinal;
   ledger::Text<48> uuid;
   Bytes total;
-  Bytes most;  // that the accounts around the job allow
+  Bytes most;  // that the site's ceiling allows
 };
 
 // One process that uses a claim.

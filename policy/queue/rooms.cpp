@@ -17,6 +17,7 @@ void Rooms::count(const User& user, const JobKeys& job, Key card, Bytes more) {
   if (job.outer != 0) add(by_account_[{user.board, job.outer, card}]);
   if (is_covered(user, job, card)) return;
   add(by_account_[{user.board, 0, card}]);
+  add(by_account_[{user.board, 0, ledger::kAllCards}]);
   add(on_card_[card]);
 }
 
@@ -42,6 +43,9 @@ Obstacle Rooms::obstacle_to(const Waiting& job, const Option& option, const Card
     return Obstacle::outer_job;
   if (is_covered(job.user, keys, card.card)) return Obstacle::none;
   if (plus(sum_in(by_account_, place_of(0)), more) > option.persons_allowance) return Obstacle::ceiling;
+  const Bytes on_all_cards = sum_in(by_account_, Place{job.user.board, 0, ledger::kAllCards});
+  if (plus(on_all_cards, times(more, job.request.count)) > job.request.total_allowance)
+    return Obstacle::total;
   const Bytes others = minus(claimed_on(card.card), own);
   const bool has_room = option.need >= card.total
                             ? others == 0 && (card.outside == 0 || card.is_idle)

@@ -9,13 +9,14 @@
 #include "policy/base/process.h"
 #include "policy/queue/rooms.h"
 #include "policy/settings/duration.h"
-#include "policy/settings/site.h"
+#include "policy/settings/person.h"
 
 namespace gpuguard::queue {
 namespace {
 
 const char* reason_for(Obstacle obstacle) {
   if (obstacle == Obstacle::ceiling) return " under the site's ceiling";
+  if (obstacle == Obstacle::total) return " under the site's total";
   return obstacle == Obstacle::outer_job ? " within the job around this one" : "";
 }
 
@@ -121,7 +122,8 @@ std::vector<std::string> who_holds_what(const Scene& scene, Survey& survey) {
     }
     const Obstacle own_account = rooms.obstacle_to(scene.own(), option, card);
     if (*reason_for(own_account) != '\0')
-      line += fmt::format("; there is no room for {}{}", format_bytes(option.need), reason_for(own_account));
+      line += fmt::format("; but what else runs{} leaves less than {}", reason_for(own_account),
+                          format_bytes(option.need));
     lines.push_back(std::move(line));
   }
   return lines;

@@ -9,6 +9,13 @@
 
 namespace gpuguard::queue {
 
+namespace {
+
+constexpr std::uint64_t kLongestCrowdedNs = 30 * kSecondNs;
+constexpr std::uint64_t kOverdueAfterNs = 600 * kSecondNs;
+
+}  // namespace
+
 Waiter::Waiter(const Board& board, Applicant& applicant, Survey& survey, Status& status, Wish wish)
     : board_(board), applicant_(applicant), survey_(survey), status_(status), wish_(std::move(wish)) {
   request_.since_ns = wish_.since_ns;
@@ -33,6 +40,7 @@ Waiting Waiter::write_ticket(const Picture& picture) {
   const auto claims = own_users_claims(picture);
   Waiting own{board_.user(), request_, {}, board_.self(), status_.terminal()};
   own.request.job = applicant_.keys_among(claims);
+  own.request.total_allowance = applicant_.total_allowance(survey_.gauge_of(wish_.cards.front()), claims);
   own.request.count = static_cast<std::uint32_t>(wish_.count);
   own.request.option_count = static_cast<std::uint32_t>(wish_.cards.size());
   for (const Key card : wish_.cards)
@@ -69,18 +77,25 @@ void Waiter::look() {
 }
 
 // Notes what only this waiter can find out, for the others to plan by.
-void Waiter::note_outsiders() {
+void Waiter::note_what_lasts() {
   const std::uint64_t now_ns = boot_time_ns();
-  request_.passed_over = 0;
+  request_.passed_over = request_.given_up = 0;
   for (std::size_t i = 0; i < scene_.own().options.size(); ++i) {
     const Option& option = scene_.own().options[i];
-    const CardState& card = scene_.state_of(option.card);
-    if (card.outside == 0 || card.is_idle || plus(card.outside, option.need) <= card.total) {
+    if (!is_crowded(scene_.state_of(option.card), option)) {
       crowded_since_ns_.erase(option.card);
-    } else if (now_ns - crowded_since_ns_.try_emplace(option.card, now_ns).first->second > 2 * kSettlingNs) {
-      request_.passed_over |= 1U << i;
+      continue;
     }
+    const std::uint64_t crowded_ns =
+        now_ns - crowded_since_ns_.try_emplace(option.card, now_ns).first->second;
+    if (crowded_ns > 2 * kSettlingNs) request_.passed_over |= 1U << i;
+    if (crowded_ns > kLongestCrowdedNs) request_.given_up |= 1U << i;
   }
+  // A stop of this process does not count.
+  if (earmarking_since_ns_ != 0) earmarked_ns_ += std::min(now_ns - earmarking_since_ns_, kLongestLeaseNs);
+  earmarking_since_ns_ =
+      scene_.turn().obstacle == Obstacle::cards && !scene_.turn().cards.empty() ? now_ns : 0;
+  request_.overdue = static_cast<std::uint32_t>(earmarked_ns_ / kOverdueAfterNs);
 }
 
 // Claim first and look second, so that of two who saw the same room at least one backs off.
@@ -93,12 +108,13 @@ bool Waiter::try_claim() {
     if (const auto row = board_.insert(board_->claims, claim)) rows.push_back(*row);
   }
   look();
-  const auto is_as_needed = [&](RowId row) {
-    const Claim& claim = board_->claims[row];
-    return claim.bytes == std::ranges::find(scene_.own().options, claim.card, &Option::card)->need;
-  };
-  const bool has_won = rows.size() == chosen.size() && std::ranges::all_of(rows, is_as_needed) &&
-                       fits(scene_.own(), chosen, scene_.picture.claims, scene_.cards);
+  // What it needs may have changed since, but it is what it claimed that must fit.
+  Waiting claimer = scene_.own();
+  for (const RowId row : rows)
+    std::ranges::find(claimer.options, board_->claims[row].card, &Option::card)->need =
+        board_->claims[row].bytes;
+  const bool has_won =
+      rows.size() == chosen.size() && fits(claimer, chosen, scene_.picture.claims, scene_.cards);
   for (const RowId row : rows) {
     if (has_won) atomically(board_->claims[row].is_confirmed) = 1;
     if (!has_won) board_->claims.erase(row);
@@ -166,6 +182,7 @@ Ending Waiter::wait() {
   board_.tidy();
   write_ticket({});
   for (;;) {
+    applicant_.follow_site_file();
     lookout_.begin_look(*row_);
     if (const auto ending = take_turn()) {
       status_.end(ending == Ending::admitted ? claimed_ : std::vector<Key>{});
@@ -174,7 +191,7 @@ Ending Waiter::wait() {
     const bool may_settle = longest_ns == 0 && is_kept_out_by_outsiders();
     const std::uint64_t deadline_ns = began_ns + (may_settle ? kSettlingNs : longest_ns);
     if (boot_time_ns() >= deadline_ns) break;
-    note_outsiders();
+    note_what_lasts();
     lookout_.share_out_duties(scene_);
     if (lookout_.is_watcher()) request_.user_also_holds = held_outside_the_queue();
     if (longest_ns != 0) status_.show(scene_, lookout_.draws());

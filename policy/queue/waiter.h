@@ -41,7 +41,7 @@ class Waiter {
   }
   Waiting write_ticket(const Picture& picture);
   void look();
-  void note_outsiders();
+  void note_what_lasts();
   Bytes held_outside_the_queue();
 
   std::optional<Ending> take_turn();
@@ -61,6 +61,8 @@ class Waiter {
   Scene scene_;
   std::vector<Key> claimed_;
   std::map<Key, std::uint64_t> crowded_since_ns_;
+  std::uint64_t earmarking_since_ns_ = 0;
+  std::uint64_t earmarked_ns_ = 0;
 };
 
 }  // namespace gpuguard::queue

@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "policy/base/process.h"
-#include "policy/settings/limit.h"
+#include "policy/settings/ceiling.h"
 
 namespace gpuguard {
 
@@ -37,7 +37,8 @@ struct Settings {
   std::string trace;
   LogFormat log_format = LogFormat::text;
 
-  Limit site_limit;
+  std::optional<Ceiling> ceiling;  // for anyone whom a site file could bind, even if it does not yet
+  bool is_site_file_bad = false;
   // The site's defaults, which also serve the jobs around this process's own.
   Scope site_scope = Scope::job;
   std::string site_job;

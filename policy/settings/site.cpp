@@ -1,7 +1,5 @@
 #include "policy/settings/site.h"
 
-#include <fmt/format.h>
-#include <pwd.h>
 #include <sys/auxv.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -9,15 +7,12 @@
 #include <algorithm>
 #include <cerrno>
 #include <cstdio>
-#include <system_error>
 
 #include "policy/base/files.h"
 #include "policy/base/text.h"
 
 namespace gpuguard {
 namespace {
-
-constexpr unsigned kFirstPersonsUid = 1000;
 
 struct UidRange {
   unsigned inside;
@@ -59,45 +54,23 @@ std::optional<unsigned> uid_at_site(unsigned files_owner) {
   return is_foreign && outside < kFirstPersonsUid ? std::nullopt : std::optional(outside);
 }
 
-Settings site_settings(UserName name_of) {
+}  // namespace
+
+Settings site_settings(PersonOf person_of) {
   struct stat file {};
   // A link to a file that has gone is not the same as no policy.
   if (stat(kSiteFile, &file) != 0 && lstat(kSiteFile, &file) != 0 && errno == ENOENT) return {};
   const auto uid = uid_at_site(file.st_uid);
   if (uid && *uid < kFirstPersonsUid) return {};
-  const auto text = read_file(kSiteFile, kLargestSiteFile + 1);
-  Site site;
-  if (!text)
-    site.settings.errors.push_back(
-        fmt::format("cannot read {}: {}", kSiteFile, std::generic_category().message(errno)));
-  if (text) site = parse_site(*text);
-  const bool is_exempt = uid && !site.exempt.empty() &&
-                         (std::ranges::count(site.exempt, std::to_string(*uid)) > 0 ||
-                          std::ranges::count(site.exempt, name_of(*uid)) > 0);
-  return is_exempt ? Settings{} : site.settings;
+  return settings_for(uid ? person_of(*uid) : [](std::string_view) { return false; }, read_site());
 }
 
-}  // namespace
-
-Settings load_settings(Environment environment, UserName name_of) {
-  if (getauxval(AT_SECURE) == 0) return read_settings(environment, site_settings(name_of));
-  Settings settings = site_settings(name_of);
+Settings load_settings(Environment environment, PersonOf person_of) {
+  if (getauxval(AT_SECURE) == 0) return read_settings(environment, site_settings(person_of));
+  Settings settings = site_settings(person_of);
   settings.log_file = settings.trace = "";
   settings.may_write_files = false;
   return settings;
-}
-
-std::string account_name(unsigned uid) {
-  std::vector<char> buffer(16 * kKiB);
-  passwd entry{};
-  passwd* found = nullptr;
-  getpwuid_r(uid, &entry, buffer.data(), buffer.size(), &found);
-  return found != nullptr ? found->pw_name : "";
-}
-
-std::string user_name(unsigned uid) {
-  const std::string name = account_name(uid);
-  return name.empty() ? std::to_string(uid) : name;
 }
 
 }  // namespace gpuguard

@@ -8,16 +8,16 @@
 
 namespace gpuguard {
 
-// A user's name, from the uid.
-using UserName = std::string (*)(unsigned uid);
+// Root and the system's accounts are exempt from the whole file.
+inline constexpr unsigned kFirstPersonsUid = 1000;
 
-// The site's settings and then the environment's. `name_of` is asked only if the site lists users.
-// A setuid program has no environment as far as gpuguard goes, and gets no setting that writes a file.
-Settings load_settings(Environment environment, UserName name_of);
+using PersonOf = Person (*)(unsigned uid);
 
-// From the password database. Empty if the uid is not there.
-std::string account_name(unsigned uid);
-// The same, or else the number.
-std::string user_name(unsigned uid);
+// What the site gives this process's user. There is no ceiling if there is no file, or for a system account.
+Settings site_settings(PersonOf person_of = person_with);
+
+// The site's settings and then the environment's. A setuid program has no environment as far as gpuguard
+// goes, and gets no setting that writes a file.
+Settings load_settings(Environment environment, PersonOf person_of = person_with);
 
 }  // namespace gpuguard

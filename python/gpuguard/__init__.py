@@ -53,7 +53,7 @@ def ray_options(num_gpus: float, **settings: Any) -> dict[str, Any]:
 
 
 def usage() -> list[dict[str, Any]]:
-    """Returns an entry for each running job and card, and each waiting job, as `gpuguard ps --json` lists them."""
+    """Returns the running and waiting jobs, as `gpuguard ps --json` lists them."""
     jobs: list[dict[str, Any]] = json.loads(_ask(["ps", "--json"]))["jobs"]
     return jobs
 

@@ -63,6 +63,8 @@ struct Refused {
 // A context did not fit.
 struct ContextRefused {
   Bytes limit;
+  Bytes used;
+  bool is_sites;
 };
 
 // A job's first context has taken all of its limit.
@@ -70,6 +72,7 @@ struct LimitTooSmall {
   const CardFacts* card;
   Bytes limit;
   Bytes context;
+  bool is_sites;
 };
 
 // A wait in the queue has ended with no room.

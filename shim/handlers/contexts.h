@@ -70,6 +70,7 @@ CUresult admit_context(const Call& call, Card* card, ContextBirth::Of kind, cons
   if (card == nullptr ||
       (kind == ContextBirth::Of::primary && tracking.contexts.is_primary_live(*card, Locked(tracking.lock))))
     return create();
+  tracking.accounts.follow_site_file(call.events);
   if (!call.session.waiting.wait_for_room(*card, call.events)) return CUDA_ERROR_OUT_OF_MEMORY;
   for (int tries = 0; tries < 2; ++tries) {
     ContextBirth birth(tracking, *card, kind, call.events);

@@ -35,9 +35,8 @@ const queue::Board* Waiting::own_board(bool may_make) {
 // The innermost job that has a limit, since a job with none only spends that of the one around it.
 const Account& Waiting::claiming_job() const {
   const auto& accounts = trackers_.accounts.chain().accounts();
-  const auto found = std::find_if(accounts.rbegin(), accounts.rend(), [](const Account& account) {
-    return !account.is_persons && queue::is_limited(account);
-  });
+  const auto found = std::find_if(accounts.rbegin(), accounts.rend(),
+                                  [](const Account& account) { return account.is_limited(); });
   return found != accounts.rend() ? *found : trackers_.accounts.own_job();
 }
 
@@ -73,7 +72,7 @@ std::vector<queue::Gauge> Waiting::gauges() {
       if (known != gauges.end()) gauges.erase(known);
       gauges.push_back(queue::integrated_gauge(facts.name, facts.total));
     } else if (known != gauges.end()) {
-      known->name = facts.name;
+      known->name = {facts.name.ordinal, facts.name.uuid, known->name.index};
       known->total = facts.total;
     }
   }
@@ -95,7 +94,8 @@ bool Waiting::queue_for(Card& card, Outbox& events) {
     events.add(notice(line));
     events.deliver();
   });
-  queue::Applicant applicant(*trackers_.accounts.ledger(), trackers_.accounts.chain(), claiming_job());
+  queue::Applicant applicant(*trackers_.accounts.ledger(), trackers_.accounts.chain(), claiming_job(),
+                             [&] { trackers_.accounts.follow_site_file(events); });
   // The runtime tries several times within one of the program's calls, which must return for Ctrl-C to act.
   if (boot_time_ns() - interrupted_ns_ < kSecondNs) {
     events.add(WaitFailed{describe(queue::Ending::interrupted, format_bytes(card.limit()))});
@@ -116,7 +116,7 @@ void Waiting::join_claim(Card& card) {
   const queue::Board* board = own_board(false);
   const Account* job = board != nullptr ? job_with_claim(card, *board) : nullptr;
   if (job == nullptr) return;
-  board->tidy();
+  extend_claims(*board, *job);
   const queue::Member member{{},
                              job->state_folder,
                              job->key,

@@ -71,7 +71,7 @@ diagnosis::Incident incident_of(const CallEnded& call, Explainer& explainer) {
   if (call.hook.api == Api::driver) incident.driver_code = call.code;
   if (is_above_driver(call.hook.api)) incident.driver_code = StartupNotes::of_library()->last_inner_code;
   if (call.hook.is_startup()) {
-    incident.refusing_limit = StartupNotes::outermost()->refusing_limit;
+    incident.refusal = StartupNotes::outermost()->refusal;
     incident.wait_ending = StartupNotes::outermost()->wait_ending;
   }
   const auto parameters = split(call.hook.parameters, ' ');

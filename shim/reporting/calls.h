@@ -26,7 +26,7 @@ class StartupNotes {
 
   std::vector<Entry> inner_failures;
   int last_inner_code = 0;
-  std::optional<Bytes> refusing_limit;
+  std::optional<diagnosis::Refusal> refusal;
   std::string wait_ending;  // empty unless a wait in the queue has failed
 
  private:

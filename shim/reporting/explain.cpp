@@ -73,6 +73,7 @@ Incident Explainer::completed(Incident incident) {
     incident.started_by_pid = starter;
   if (incident.call == "cuInit")
     incident.setting_error = fmt::format("{}", fmt::join(settings_.errors, "; "));
+  incident.is_site_file_bad = settings_.is_site_file_bad;
   {
     const auto known = history.notes.lock();
     incident.recent_calls.clear();

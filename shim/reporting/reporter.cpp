@@ -22,6 +22,7 @@ std::string list_of(const std::vector<ledger::Holder>& holders) {
 // Where to go to change the limit that binds.
 std::string source_of(const Refused& refused) {
   if (refused.is_own_job) return "GPUGUARD_LIMIT";
+  if (refused.account->spans_cards) return fmt::format("TOTAL in {}, over all cards", kSiteFile);
   return refused.account->is_persons ? kSiteFile
                                      : fmt::format("job {}, which this one runs in", refused.account->label);
 }
@@ -91,7 +92,8 @@ void Reporter::report(const Hook& /*hook*/, const CardFound& found) {
 }
 
 void Reporter::report(const Hook& hook, const Refused& refused) {
-  if (StartupNotes* notes = StartupNotes::outermost()) notes->refusing_limit = refused.limit;
+  if (StartupNotes* notes = StartupNotes::outermost())
+    notes->refusal = {refused.limit, refused.used, refused.account != nullptr && refused.account->is_persons};
   log.write_folded(LogLevel::warn,
                    fmt::format("{} was refused on GPU {}", hook.base, refused.card->name.ordinal),
                    refused.requested, [&] { return entry_of(refused, hook.base); });
@@ -103,13 +105,13 @@ void Reporter::report(const Hook& /*hook*/, const LimitTooSmall& small) {
     add_finding(entry, {"limit-too-small", true,
                         fmt::format("the limit of {} is too small for a CUDA context, which takes {}",
                                     format_bytes(small.limit), format_bytes(small.context)),
-                        "raise GPUGUARD_LIMIT"});
+                        small.is_sites ? diagnosis::kAskForHigherCeiling : "raise GPUGUARD_LIMIT"});
     return entry;
   });
 }
 
 void Reporter::report(const Hook& /*hook*/, const ContextRefused& refused) {
-  StartupNotes::outermost()->refusing_limit = refused.limit;
+  StartupNotes::outermost()->refusal = {refused.limit, refused.used, refused.is_sites};
 }
 
 void Reporter::report(const Hook& /*hook*/, const WaitFailed& failed) {

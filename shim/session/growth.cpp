@@ -28,8 +28,7 @@ void set_growth_switches_at_load() {
   const std::array<const char*, 2> only_growth{entry_in(environ, "GPUGUARD_GROWTH"), nullptr};
   if (only_growth[0] == nullptr && access(kSiteFile, F_OK) != 0) return;
   // This early the password database may load libraries that are not ready, and growth is no privilege.
-  const auto name_of = [](unsigned) { return std::string(environment_value("USER")); };
-  if (load_settings(only_growth.data(), name_of).growth == Growth::off) return;
+  if (load_settings(only_growth.data(), person_by_environment).growth == Growth::off) return;
   for (const GrowthSwitch& row : growth_switches()) set_unless_chosen(row);
 }
 

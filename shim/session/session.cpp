@@ -16,8 +16,9 @@ namespace gpuguard {
 namespace {
 
 bool asks_for_policy(const Settings& settings, const Chain& chain) {
-  return chain.has_limit() || chain.is_enclosed() || settings.growth != Growth::off || settings.headroom ||
-         settings.wants_figures() || !settings.errors.empty();
+  return chain.has_limit() || chain.ceiling() != nullptr || chain.is_enclosed() ||
+         settings.growth != Growth::off || settings.headroom || settings.wants_figures() ||
+         !settings.errors.empty();
 }
 
 // pthread_exit and cancellation unwind with the host's libgcc, but reach our frames through our static copy,
@@ -74,7 +75,7 @@ void after_fork_in_child() {
 
 Session::Session()
     : pid(getpid()),
-      settings(load_settings(environ, account_name)),
+      settings(load_settings(environ)),
       chain(own_chain(this_process.start, settings)),
       has_policy(asks_for_policy(settings, chain)),
       tracking(cuda, settings, chain, ways_to_make_room),

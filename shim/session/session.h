@@ -21,7 +21,7 @@ struct Session {
   const bool has_policy;
   Cuda cuda;
   Tracking tracking;
-  NvmlView nvml_view{tracking, settings};
+  NvmlView nvml_view{tracking, settings, chain};
   Waiting waiting{tracking, settings};
   Reporter reporter;
 };

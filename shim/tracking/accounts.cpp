@@ -1,14 +1,13 @@
 #include "shim/tracking/accounts.h"
 
 #include <fmt/format.h>
-#include <fmt/ranges.h>
 #include <unistd.h>
 
 #include <system_error>
 
 #include "policy/base/files.h"
 #include "policy/base/uncancellable.h"
-#include "policy/settings/site_file.h"
+#include "shim/cuda/own_calls.h"
 
 namespace gpuguard {
 namespace {
@@ -38,21 +37,27 @@ Accounts::Accounts(Cuda& cuda, const Settings& settings, const Chain& chain)
     : cuda_(cuda),
       settings_(settings),
       first_chain_(chain),
-      are_kept_(settings.errors.empty() &&
-                (chain.has_limit() || chain.is_enclosed() || settings.wants_figures())) {}
+      are_kept_(settings.errors.empty() && (chain.has_limit() || chain.ceiling() != nullptr ||
+                                            chain.is_enclosed() || settings.wants_figures())) {}
 
-void Accounts::check_sites_cards(Opened& opened) {
-  const Limit& ceiling = settings_.site_limit;
-  if (!ceiling.names_cards()) return;
-  const auto cards = cards_on_machine(cuda_.nvml());
-  std::vector<std::string> strays;
-  opened.chain.replace_ceiling(ceiling.on_machine(cards, strays));
-  if (cards.empty() || strays.empty()) return;
-  opened.warnings.emplace_back(
-      LogLevel::warn, "setting",
-      fmt::format("{} gives a limit to {}, which is no card of this machine, so it applies to any card "
-                  "that has no other; nvidia-smi -L lists the cards",
-                  kSiteFile, fmt::join(strays, " and ")));
+// Without NVML, the cards that CUDA shows are all that is known.
+MachinesCards Accounts::machines_cards() {
+  MachinesCards cards{cards_on_machine(cuda_.nvml())};
+  const OwnCalls own(Api::nvml);
+  for (const queue::Gauge& gauge : cuda_.nvml().gauges()) cards.memory += gauge.total;
+  const bool is_known = cards.memory != 0;
+  std::size_t total = 0;
+  for (CUdevice device = 0; !is_known && cuda_.driver().cuDeviceTotalMem_v2(&total, device) == CUDA_SUCCESS;
+       ++device)
+    cards.memory += total;
+  return cards;
+}
+
+void Accounts::follow_site_file(Outbox& events) {
+  Opened* opened = opened_.peek();
+  if (opened == nullptr) return;
+  for (const std::string& warning : opened->site.follow_edits())
+    events.add(Notice{LogLevel::warn, "setting", warning, warning});
 }
 
 void Accounts::open_ledger(Opened& opened) {
@@ -81,8 +86,9 @@ void Accounts::open_ledger(Opened& opened) {
 Accounts::Opened& Accounts::open(Outbox& events) {
   const auto make = [&] {
     const Uncancellable uncancellable;
-    auto opened = std::make_unique<Opened>(Opened{first_chain_});
-    check_sites_cards(*opened);
+    auto opened = std::make_unique<Opened>(first_chain_, [this] { return machines_cards(); });
+    for (const std::string& warning : opened->site.fit_to_machine())
+      opened->warnings.push_back({LogLevel::warn, "setting", warning, warning});
     if (settings_.may_write_files) open_ledger(*opened);
     return opened;
   };
@@ -93,12 +99,12 @@ Accounts::Opened& Accounts::open(Outbox& events) {
 
 std::unique_ptr<ledger::Share> Accounts::share_on(const CardName& card, Bytes total, Outbox& events) {
   if (!are_kept_) return nullptr;
-  auto& [chain, ledger, warnings] = open(events);
+  auto& [chain, site, ledger, warnings] = open(events);
   return std::make_unique<ledger::Share>(ledger ? &*ledger : nullptr, chain, card, total);
 }
 
 void Accounts::record_membership() {
-  auto& [chain, ledger, warnings] = *opened_.peek();
+  auto& [chain, site, ledger, warnings] = *opened_.peek();
   if (!ledger) return;
   const Uncancellable uncancellable;
   ledger->insert((*ledger)->holdings, chain.holding_on(ledger::kNoCard, *ledger));

@@ -4,6 +4,7 @@
 
 #include <optional>
 
+#include "policy/accounts/site_watch.h"
 #include "policy/base/spin_lock.h"
 #include "shim/cuda/cuda.h"
 
@@ -19,6 +20,9 @@ class Accounts {
   bool need_nvml_index(Outbox& events) { return are_kept_ && open(events).chain.needs_nvml_index(); }
   std::unique_ptr<ledger::Share> share_on(const CardName& card, Bytes total, Outbox& events);
 
+  // Takes on an edit of the site file. The caller must hold no lock.
+  void follow_site_file(Outbox& events);
+
   // The rest are for a process that has a share.
   [[nodiscard]] const Chain& chain() const { return opened_.peek()->chain; }
   [[nodiscard]] const Account& own_job() const { return chain().innermost_job(); }
@@ -33,13 +37,17 @@ class Accounts {
  private:
   // The chain as the ledger and the machine's cards complete it.
   struct Opened {
+    Opened(Chain first, std::function<MachinesCards()> find_cards)
+        : chain(std::move(first)), site(chain, std::move(find_cards)) {}
+
     Chain chain;
+    SiteWatch site;
     std::optional<ledger::Ledger> ledger{};
     std::vector<Notice> warnings{};
   };
 
   Opened& open(Outbox& events);
-  void check_sites_cards(Opened& opened);
+  MachinesCards machines_cards();
   static void open_ledger(Opened& opened);
 
   Cuda& cuda_;

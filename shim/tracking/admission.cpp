@@ -42,7 +42,8 @@ CUresult Admission::refuse(Card& card, Bytes requested, Outbox& events) {
 CUresult Admission::refuse_context(Card& card, Outbox& events) {
   const Locked locked(trackers_.lock);
   card.share(locked).count_refusal(0);
-  events.add(ContextRefused{card.share(locked).tightest().limit});
+  const auto [account, limit, others] = card.share(locked).tightest();
+  events.add(ContextRefused{limit, others + card.budget(locked).used(), account->is_persons});
   return CUDA_ERROR_OUT_OF_MEMORY;
 }
 

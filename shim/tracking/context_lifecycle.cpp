@@ -148,7 +148,9 @@ bool ContextBirth::finish(CUcontext handle) {
   if (!charge(*context, size, handle != nullptr ? tracking_.cuda.stack_size() : 0)) return false;
   tracking_.meter.measure(card_, HandlesHeld(tracking_.handles), events_);
   const Bytes implicit = card_.budget(Locked(tracking_.lock)).held(Kind::implicit);
-  if (implicit >= card_.limit()) events_.add(LimitTooSmall{&card_.facts, card_.limit(), implicit});
+  if (implicit < card_.limit()) return true;
+  const bool is_sites = card_.share(Locked(tracking_.lock)).tightest().account->is_persons;
+  events_.add(LimitTooSmall{&card_.facts, card_.limit(), implicit, is_sites});
   return true;
 }
 

@@ -116,6 +116,7 @@ void Meter::measure(Card& card, const HandlesHeld& held, Outbox& events) {
 }
 
 void Meter::measure_unless_busy(Card& card, Outbox& events) {
+  trackers_.accounts.follow_site_file(events);
   if (const auto held = HandlesHeld::try_lock(trackers_.handles)) measure(card, *held, events);
 }
 

@@ -1,7 +1,10 @@
 #include "shim/tracking/nvml_view.h"
 
+#include <cerrno>
 #include <cstdlib>
 
+#include "policy/base/files.h"
+#include "policy/base/text.h"
 #include "policy/settings/visible_devices.h"
 
 namespace gpuguard {
@@ -13,7 +16,27 @@ int ordinal_without_cuda(int index, std::string_view uuid) {
                            index, uuid);
 }
 
+// By its own name, or by that of the script or module that Python was given.
+bool is_monitor() {
+  constexpr std::array kMonitors{"nvidia-smi",   "nvitop", "nvitop-exporter", "nvisel",        "gpustat",
+                                 "nvtop",        "btop",   "glances",         "nv-hostengine", "dcgmi",
+                                 "dcgm-exporter"};
+  const std::string line = read_file("/proc/self/cmdline", 4096).value_or(program_invocation_short_name);
+  const auto words = split(line, '\0');
+  auto name = words.begin();
+  if (file_name(*name).starts_with("python"))
+    name = std::find_if(name + 1, words.end(),
+                        [](std::string_view word) { return !word.starts_with('-') || word == "-c"; });
+  return name != words.end() && std::ranges::count(kMonitors, file_name(*name)) > 0;
+}
+
 }  // namespace
+
+// People look for a free card with a monitor. One that was given a limit of its own is asked what that shows.
+NvmlView::NvmlView(Tracking& tracking, const Settings& settings, const Chain& chain)
+    : tracking_(tracking),
+      settings_(settings),
+      sees_real_card_(chain.ceiling() != nullptr && !chain.has_limited_job() && is_monitor()) {}
 
 // Null if CUDA has not started here, or does not show the card.
 Card* NvmlView::card_behind(nvmlDevice_t device) {
@@ -34,6 +57,7 @@ std::optional<MemoryFigures> NvmlView::shown_without_cuda(nvmlDevice_t device, M
   const std::string uuid = calls.uuid_of(device);
   const int index = calls.index_of(device);
   const CardName name{tracking_.cards.all().empty() ? ordinal_without_cuda(index, uuid) : -1, uuid, index};
+  tracking_.accounts.follow_site_file(events);
   real.total = minus(real.total, calls.reserve_of(device));  // A fraction is of CUDA's total.
   const auto share = tracking_.accounts.share_on(name, real.total, events);
   Budget budget(kUnlimited);
@@ -47,6 +71,7 @@ std::optional<MemoryFigures> NvmlView::shown_without_cuda(nvmlDevice_t device, M
 }
 
 std::optional<MemoryFigures> NvmlView::shown(nvmlDevice_t device, MemoryFigures real, Outbox& events) {
+  if (sees_real_card_) return std::nullopt;
   Card* card = card_behind(device);
   if (card == nullptr) return shown_without_cuda(device, real, events);
   const Bytes used = tracking_.meter.current_use(*card, events);

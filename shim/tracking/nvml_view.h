@@ -11,7 +11,7 @@ namespace gpuguard {
 
 class NvmlView {
  public:
-  NvmlView(Tracking& tracking, const Settings& settings) : tracking_(tracking), settings_(settings) {}
+  NvmlView(Tracking& tracking, const Settings& settings, const Chain& chain);
 
   // Nothing if no policy applies to the card.
   std::optional<MemoryFigures> shown(nvmlDevice_t device, MemoryFigures real, Outbox& events);
@@ -22,6 +22,7 @@ class NvmlView {
 
   Tracking& tracking_;
   const Settings& settings_;
+  const bool sees_real_card_;
   UnderLock<FlatMap<nvmlDevice_t, Card*>> known_;
 };
 

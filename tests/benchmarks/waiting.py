@@ -45,7 +45,8 @@ def long_queue(lab, length, users=(None,)):
         until(lambda: len(lab.events("start")) > done)  # noqa: B023
         gaps.append((lab.events("start")[-1].time - killed_at) * 1000)
     print(
-        f"{length:,} waiters of {len(users)} user(s): {idle:.2%} of a core in all; a hand-over takes {statistics.median(gaps):.1f} ms, "
+        f"{length:,} waiters of {len(users)} user(s): {idle:.2%} of a core in all; "
+        f"a hand-over takes {statistics.median(gaps):.1f} ms, "
         f"and at most {max(gaps):.1f} ms; each took {joining * 1000:.1f} ms to join"
     )
 

@@ -2,7 +2,7 @@
 
 import pytest
 from harness import COMMAND, GIB, LIBRARY, script
-from lab import STAY, until
+from lab import HOLD, STAY, queued, until
 from stage import can_stage, healthy, staged
 
 SHOW = "sh", "-c", "echo ${CUDA_VISIBLE_DEVICES-all} $CUDA_DEVICE_ORDER"
@@ -84,7 +84,8 @@ def test_what_a_job_has_taken_of_its_claim_is_not_counted_twice(lab):
         (["--gpus=2", "--limit=12G"], {"GPUSIM_CARDS": "16G,8G"}, "GPU 1 has 8 GiB in all"),
         (["--gpus=1"], {"CUDA_VISIBLE_DEVICES": ""}, "hides every GPU"),
         (["--gpus=1"], {"GPUSIM_TRAITS": "no-nvml"}, "needs NVML"),
-        (["--gpus=1", "--limit=1G", "--scope=process"], {}, "add --scope job"),
+        (["--gpus=1", "--limit=1G", "--scope=process"], {}, "needs --scope job"),
+        (["--gpus=1", "--limit=1G", "--scope=user"], {}, "needs --scope job"),
         *(
             ([f"--gpus={typed}"], {}, "is not a number of cards")
             for typed in ("0", "-1", "0,1", "1.5", "9" * 30)
@@ -93,6 +94,10 @@ def test_what_a_job_has_taken_of_its_claim_is_not_counted_twice(lab):
 )
 def test_a_request_that_can_never_fit_fails_at_once(lab, flags, settings, message):
     assert message in chosen(lab, *flags, "--wait", status=125, **settings).err
+
+
+def test_a_command_that_is_taken_for_the_time_to_wait_gets_a_hint(lab):
+    assert "put -- before it" in lab.machine.gpuguard("run", "--wait", "python", "train.py", status=125).err
 
 
 def test_a_command_that_does_not_exist_does_not_wait_first(lab):
@@ -142,3 +147,26 @@ def test_on_a_jetson_the_systems_memory_is_the_room(lab, available, status):
     command = staged(lab.machine.folder, files, [COMMAND, "run", "--gpus=1", "--limit=4G", "--", *SHOW])
     result = lab.machine.run(command, status=status, GPUSIM_CARDS="16G", GPUSIM_TRAITS="integrated,no-nvml")
     assert result.out == ("all\n" if status == 0 else "")
+
+
+def test_jobs_have_their_own_claims_whatever_the_default_scope(lab):
+    assert [lab.holder("10G", scope="process").cards for _ in range(2)] == ["0", "1"]
+
+
+def test_a_claim_lasts_for_every_run_that_has_joined_its_name(lab):
+    first = lab.holder("12G", "--job=train", gpus=2)
+    second = lab.start([COMMAND, "run", "--job=train", "--", *HOLD])
+    second.stdout.readline()
+    first.kill(), first.wait()
+    chosen(lab, "--gpus=1", "--limit=5G", status=125)
+    second.communicate()
+    chosen(lab, "--gpus=2", "--limit=16G")
+
+
+def test_an_inner_claim_can_be_raised_once_the_job_around_it_has_been(lab):
+    lab.machine.base["GPUSIM_CARDS"] = "16G"
+    job = lab.start([COMMAND, "run", "--job=outer", "--limit=4G", "--", *queued("4G", "--job=inner"), *HOLD])
+    job.stdout.readline()
+    for name in "outer", "inner":
+        lab.machine.gpuguard("set", name, "--limit=12G")
+    assert "has room for 4 GiB" in chosen(lab, "--gpus=1", "--limit=10G", status=125).err

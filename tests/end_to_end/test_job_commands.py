@@ -10,7 +10,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from harness import BUILD, COMMAND, GIB, LIBRARY, MIB
+from harness import BUILD, COMMAND, GIB, LIBRARY, MIB, ROOT
 
 UUID = "GPU-a0b1c2d3-e4f5-0617-2839-4a5b6c7d8e9f"
 ODD_NAME = 'a"b\\c\nd\x1b[2J'
@@ -160,3 +160,25 @@ def test_root_sees_every_user_and_others_only_themselves(machine):
             machine.gpuguard("set", "theirs", "--limit", "3G")
             seen = json.loads(machine.run([*nobody, "ps", "--json"], LD_PRELOAD=None).out)["jobs"]
             assert [(listed["job"], listed["limit"]) for listed in seen] == [("theirs", 3 * GIB)]
+
+
+def test_set_takes_a_pid_and_none(machine):
+    nested = [COMMAND, "run", "--job=outer", "--limit=8G", "--", COMMAND, "run", "--limit=2G", "--"]
+    worker = machine.worker(nested)
+    pid = str(worker("os.getpid()"))
+    machine.gpuguard("set", pid, "--limit=3G")
+    assert worker("start(), figures()[1]") == (0, 3072)
+    assert "3 GiB -> none" in machine.gpuguard("set", pid, "--limit", " None").out
+    assert worker("figures()[1]") == 8192
+    machine.gpuguard("set", "outer", "--limit=none")
+    assert worker("figures()[1], allocate(12 * GIB)") == (16384, 0)
+    assert [(job["limit"], job["used"] // GIB) for job in machine.jobs()] == [(None, 12)] * 2
+    machine.gpuguard("set", pid, "--limit=0=13G")
+    assert worker("allocate(GIB)") == 2
+    assert "no running job" in machine.gpuguard("set", "1", "--limit=1G", status=125).err
+
+
+@pytest.mark.parametrize("command", ["ps", "metrics", "top", f"report {ROOT}/tests/fixtures/trace-v1.jsonl"])
+def test_output_that_cannot_be_written_is_an_error(machine, command):
+    result = machine.run(["sh", "-c", f"{COMMAND} {command} >/dev/full"], status=125)
+    assert "No space left" in result.err

@@ -10,7 +10,7 @@ import time
 
 import pytest
 from harness import COMMAND, FIXTURES, script
-from stage import NAMESPACE, can_stage, healthy, staged
+from stage import NAMESPACE, can_stage
 
 TAKE = "start() or allocate(GIB)"
 # No fork handler runs in its child.

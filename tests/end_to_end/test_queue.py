@@ -237,9 +237,7 @@ else:  # Every word in turn of the records that are there is absurd for a moment
 @needs_root
 @pytest.mark.parametrize("way", ["noise", "ones", "each word"])
 def test_another_users_spoilt_board_crashes_nobody_and_takes_nothing(lab, one_card, way):
-    keeper = lab.start(["unshare", "--ipc", *HOLD])
-    keeper.stdout.readline()
-    lab.machine.prefix = ["nsenter", f"--target={keeper.pid}", "--ipc"]
+    lab.use_own_queue()
     running, spoiler = lab.holder("10G", uid=ANN), lab.holder("1G", uid=BOB)
     lab.waiter("10G", uid=BOB).send_signal(signal.SIGSTOP)
     waiter = lab.waiter("10G", uid=CAT)
@@ -305,3 +303,18 @@ def test_on_a_terminal_one_live_line_shows_the_place_and_the_time(lab, one_card,
     end(running)
     shows(b"starting on GPU 0 after")
     assert first.wait() == second.wait() == 0
+
+
+@pytest.mark.parametrize("inner", [None, "8G"])
+def test_an_inner_job_with_no_lower_limit_does_not_wait_for_its_own_parent(lab, inner):
+    child = [*map(str, queued(inner)), str(STAY), "4096", "0"]
+    parent = script(f"start(); __import__('subprocess').run({child}, check=True)")
+    assert "start" in lab.machine.run([*queued("8G"), *parent]).out
+
+
+def test_an_inner_job_may_use_a_card_that_is_earmarked_by_one_who_waits_for_the_outer(lab):
+    inner = shlex.join(map(str, [*queued("2G"), STAY, 2048, 0]))
+    job = lab.start([*queued("8G"), "sh", "-c", f"echo; read go; CUDA_VISIBLE_DEVICES=1 {inner}"])
+    job.stdout.readline()
+    lab.waiter(None, gpus=2)
+    assert "start 1" in job.communicate("\n")[0]

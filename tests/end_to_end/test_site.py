@@ -1,14 +1,18 @@
 """A site's policy, with /etc/ld.so.preload, in a private mount namespace."""
 
+import json
 import os
+import re
+import select
 import shlex
 import shutil
 import subprocess
 import tempfile
+import time
 from pathlib import Path
 
 import pytest
-from harness import BUILD
+from harness import BUILD, ROOT, Worker, script
 from lab import until
 
 pytestmark = pytest.mark.skipif(os.geteuid() != 0, reason="it acts as other users")
@@ -303,3 +307,265 @@ def test_jobs_queue_for_the_ceiling_and_hold_up_nobody_else(site):
         running.kill()
         assert following.stdout.readline() == b"started\n"
         assert waiting() == 2 - left
+
+
+ACCOUNTS = {
+    "passwd": f"root:x:0:0::/:/bin/sh\nann:x:{PERSON}:{PERSON}::/:/bin/sh\n"
+    f"bob:x:{COLLEAGUE}:{COLLEAGUE}::/:/bin/sh\n",
+    "group": f"root:x:0:\nstaff:x:6000:ann,bob\nvisitors:x:6001:ann\nbob:x:{COLLEAGUE}:\n",
+}
+LAB = (
+    "LIMIT=25%\nTOTAL=5G\n\n[@staff]\nLIMIT=3G\n\n[@visitors]\nLIMIT=1G\n\n[bob]\nLIMIT=0=100%\nTOTAL=none\n"
+)
+
+
+@pytest.fixture
+def people(site):
+    for name, text in ACCOUNTS.items():
+        (site.folder / "etc" / name).write_text(text)
+    site.policy(LAB)
+
+
+def gpuguard(site, uid, *words, **variables):
+    return site.run(uid, site.folder / "bin/gpuguard", *words, **variables)
+
+
+def worker_of(site, uid, **variables):
+    shutil.copy(ROOT / "tests/support/client.py", site.folder)
+    command = ["/usr/bin/python3", *script(Worker.LOOP)[1:]]
+    worker = Worker(site.command(uid, *command, PYTHONPATH=site.folder, **variables), None, site.folder)
+    site.running.append(worker.process)
+    return worker
+
+
+def test_people_and_groups_get_their_own_sections(site, people):
+    assert [site.fill(uid)[0] for uid in (PERSON, COLLEAGUE, 54399)] == [3072, 16384, 4096]
+    assert site.fill(COLLEAGUE, CUDA_VISIBLE_DEVICES=1)[0] == 3072
+    site.policy("LIMIT=2G\nEXEMPT=@visitors\n[gone]\nLIMIT=8G\n[@bob]\nLIMIT=1G\nGROWTH=on")
+    assert [site.fill(uid, GPUGUARD_HEADROOM=0)[0] for uid in (PERSON, COLLEAGUE, 54399)] == [
+        16384,
+        1024,
+        2048,
+    ]
+    assert "TF_FORCE_GPU_ALLOW_GROWTH=true" in site.run(COLLEAGUE, "env").stdout
+
+
+@pytest.mark.parametrize("total", ["4G", "16.67%"])
+def test_a_total_binds_over_all_cards_and_all_processes(site, total):
+    site.policy(f"LIMIT=3G\nTOTAL={total}")
+    first, second = worker_of(site, PERSON), worker_of(site, PERSON)
+    assert first("start(0), allocate(2 * GIB), figures()") == (0, 0, (724, 3072))
+    assert first("start(1), allocate(GIB), figures()[0], allocate(512 * MIB)") == (0, 0, 424, 2)
+    assert second("start(0), allocate(256 * MIB), allocate(120 * MIB)") == (0, 2, 0)
+    assert "3.879 GiB in use of a limit of 4" in (log := second.finish())
+    assert "(TOTAL in /etc/gpuguard.conf, over all cards)" in log
+    jobs = json.loads(gpuguard(site, PERSON, "ps", "--json").stdout)["jobs"]
+    assert [job["used"] >> 20 for job in jobs if job["job"] == "(site total)"] == [3672]
+
+
+def test_jobs_queue_for_the_total(site):
+    site.policy("TOTAL=12G")
+    run = site.folder / "bin/gpuguard", "run", "--limit=7G"
+    first = site.start(site.command(PERSON, *run, "--gpus=1", "sh", "-c", "echo; cat"))
+    first.stdout.readline()
+    assert "under the site's total" in site.run(PERSON, *run, "--gpus=1", "true").stderr
+    assert "can never fit" in site.run(PERSON, *run, "--gpus=2", "--wait", "--", "true").stderr
+    waiter = site.start(site.command(PERSON, *run, "--gpus=1", "--wait", "--", "echo", "started"))
+    until(lambda: "PLACE" in gpuguard(site, PERSON, "ps").stdout)
+    site.policy("TOTAL=14G")
+    assert waiter.stdout.readline() == b"started\n"
+
+
+def test_an_edit_reaches_a_running_job_and_a_bad_one_does_not(site, people):
+    site.policy("GROWTH=off")
+    job = worker_of(site, PERSON)
+    assert job("start(), allocate(GIB), figures()[1]") == (0, 0, 16384)
+    for text, size in ("LIMIT=2G", 2048), ("LIMIT=2G\n[ann]\nLIMIT=0=8G", 8192), ("TOTAL=3G", 3072):
+        site.policy(text)
+        until(lambda: job("figures()[1]") == size)  # noqa: B023
+    assert job("allocate(2 * GIB)") == 2
+    site.policy("LIMIT=8192")
+    while "keeps the last good limits" not in (line := job("figures()") and ready_line(job)):
+        assert "2 GiB" in line or "gpuguard[" not in line
+    assert job("figures()[1], allocate(2 * GIB), allocate(GIB)") == (3072, 2, 0)
+    site.policy("LIMIT=2G\nEXEMPT=ann")
+    until(lambda: job("allocate(8 * GIB)") == 0)
+
+
+def ready_line(worker):
+    descriptor = worker.process.stderr.fileno()
+    return os.read(descriptor, 1 << 16).decode() if select.select([descriptor], [], [], 0.05)[0] else ""
+
+
+def test_a_file_that_is_empty_while_it_is_saved_lifts_nothing(site):
+    job = worker_of(site, PERSON, GPUGUARD_LOG_LEVEL="off")
+    job("start()")
+    for _ in range(3):
+        site.policy("")
+        time.sleep(0.11)
+        emptied_for = time.time() - (site.folder / "etc/gpuguard.conf").stat().st_ctime
+        assert job("allocate(4 * GIB)") == 2 or emptied_for > 0.2
+        site.policy("LIMIT=2G")
+
+
+def test_check_shows_what_each_person_gets_and_from_which_line(site, people):
+    result = gpuguard(site, 0, "site", "check", "--user", "ann")
+    assert (result.returncode, result.stdout.splitlines()) == (
+        0,
+        [
+            "/etc/gpuguard.conf is good.",
+            "",
+            "ann may hold:",
+            "  GPU 0 GPU-a0b1c2d3  3 GiB (line 5)",
+            "  GPU 1 GPU-a1b2c3d4  3 GiB (line 5)",
+            "  all cards together  5 GiB (line 2)",
+        ],
+    )
+    assert gpuguard(site, PERSON, "site", "check").stdout == result.stdout
+    everyone = gpuguard(site, 0, "site", "check").stdout
+    assert re.findall(r"(.*) may hold", everyone) == [
+        "Anyone with no section",
+        "A member of @staff",
+        "A member of @visitors",
+        "bob",
+    ]
+    assert (
+        "16 GiB (line 11)\n  GPU 1 GPU-a1b2c3d4  3 GiB (line 5)\n  all cards together  no limit (line 12)"
+        in everyone
+    )
+
+
+def test_check_names_every_error_unknown_account_and_missing_card(site, people):
+    (draft := site.folder / "draft").write_text(
+        "EXEMPT=gone\nLIMT=2G\n[staff]\nLIMIT=7=1G,GPU-dead=2G\n[@\x1b[2J]\n[@nobodies]\n"
+    )
+    result = gpuguard(site, PERSON, "site", "check", draft)
+    assert result.returncode == 1
+    assert "\x1b" not in result.stdout
+    for text in (
+        'line 1: there is no user "gone"',
+        f"{draft}, line 2: GPUGUARD_LIMT is not a setting",
+        'line 3: there is no user "staff"; a group is written @staff',
+        "line 4: this machine has no card 7",
+        "line 4: this machine has no card GPU-dead",
+        'line 6: there is no group "nobodies"',
+    ):
+        assert text in result.stdout
+    assert "cannot read /nowhere" in gpuguard(site, 0, "site", "check", "/nowhere").stdout
+
+
+@pytest.mark.parametrize("fault", ["typo", "mode"])
+def test_root_is_told_of_a_file_that_stops_everyone_else(site, fault):
+    site.policy("LIMT=2G" if fault == "typo" else "LIMIT=2G")
+    (site.folder / "etc/gpuguard.conf").chmod(0o644 if fault == "typo" else 0o600)
+    assert gpuguard(site, 0, "site", "check").returncode == 1
+    for uid in 0, PERSON:
+        result = gpuguard(site, uid, "doctor")
+        assert (result.returncode, result.stdout.count("(bad-setting)")) == (1, 1)
+        assert "the administrator must correct that file" in result.stdout
+
+
+@pytest.mark.parametrize("held", [1748, 1448])
+def test_the_doctor_names_the_ceiling_and_says_when_it_is_full(site, held):
+    assert "/etc/gpuguard.conf allows you 2 GiB on each card" in gpuguard(site, PERSON, "doctor").stdout
+    assert worker_of(site, PERSON)(f"start(), allocate({held} * MIB)") == (0, 0)
+    result = gpuguard(site, PERSON, "doctor").stdout
+    assert "(limit-too-small)" in result
+    assert "ask the administrator for more" in result
+
+
+def test_run_and_set_say_when_the_ceiling_is_lower_than_what_was_asked(site):
+    note = "gpuguard: the job gets 2 GiB on GPU 0, not 8 GiB, "
+    note += "since line 1 of /etc/gpuguard.conf allows no more\n"
+    assert gpuguard(site, PERSON, "run", "--limit=50%", "true").stderr == note
+    assert gpuguard(site, PERSON, "run", "--limit=2G", "true").stderr == ""
+    site.hold(GPUGUARD_LIMIT="1G", GPUGUARD_JOB="mine")
+    assert [gpuguard(site, uid, "set", "mine", "--limit=8G").stderr for uid in (PERSON, 0)] == [note, note]
+
+
+NVML_FIGURES = """
+import ctypes
+nvml, card, memory = ctypes.CDLL('libnvidia-ml.so.1'), ctypes.c_void_p(), (ctypes.c_uint64 * 3)()
+nvml.nvmlInit_v2(), nvml.nvmlDeviceGetHandleByIndex_v2(0, ctypes.byref(card))
+nvml.nvmlDeviceGetMemoryInfo(card, memory)
+print(*(size >> 20 for size in memory))
+"""
+
+
+def test_monitors_see_the_real_card_and_other_programs_what_they_could_take(site):
+    site.policy("LIMIT=12G")
+    assert worker_of(site, PERSON)("start(), allocate(10 * GIB - 300 * MIB)") == (0, 0)
+    for name in "gpustat", "nvitop.py", "train.py":
+        (site.folder / name).write_text(NVML_FIGURES)
+    (site.folder / "nvidia-smi").symlink_to("/usr/bin/python3")
+
+    def figures(program, *words, **variables):
+        return site.run(PERSON, program, *words, PYTHONPATH=site.folder, **variables).stdout
+
+    python, real = "/usr/bin/python3", "16640 6144 10496\n"
+    assert figures(python, "-B", site.folder / "gpustat") == figures(python, "-B", "-m", "nvitop") == real
+    assert figures(site.folder / "nvidia-smi", "-c", NVML_FIGURES) == real
+    assert figures(python, site.folder / "train.py", "gpustat") == "12288 2048 10240\n"
+    assert figures(python, site.folder / "gpustat", GPUGUARD_LIMIT="4G") == "4096 2048 2048\n"
+
+
+def with_writable_etc(site, steps):
+    """Runs a script as root, and gives its output."""
+    (site.folder / "etc/ld.so.preload").unlink(missing_ok=True)
+    layers = "lowerdir=/etc,upperdir=/dev/shm/etc,workdir=/dev/shm/work"
+    prepare = "mount -t tmpfs none /dev/shm; mkdir /dev/shm/etc /dev/shm/work; "
+    prepare += f"cp /etc/gpuguard.conf /dev/shm/etc; mount -t overlay none -o {layers} /etc"
+    return site.run(0, "sh", "-c", f"{prepare}\numask 077\n{steps}", PATH=f"{site.folder}/bin:/usr/bin:/bin")
+
+
+def test_enable_and_disable_change_only_their_own_entry(site):
+    library = site.folder / "lib/libgpuguard.so"
+    show = "cat /etc/ld.so.preload; stat -c %a /etc/ld.so.preload"
+    steps = f"""
+        gpuguard site enable && gpuguard site enable && {show}
+        gpuguard site disable; test -e /etc/ld.so.preload || gpuguard site disable
+        printf '# libgpuguard.so stays\nlibm.so.6:{library} libdl.so.2' >/etc/ld.so.preload
+        gpuguard site enable >/dev/null; {show}; gpuguard site disable >/dev/null; {show}
+    """
+    kept = ["# libgpuguard.so stays", "libm.so.6:libdl.so.2"]
+    assert with_writable_etc(site, steps).stdout.splitlines() == [
+        "The policy now binds every program that starts.",
+        "The policy is enabled already.",
+        str(library),
+        "644",
+        "The policy no longer binds programs that start without gpuguard.",
+        "The policy is not enabled.",
+        *kept,
+        str(library),
+        "644",
+        *kept,
+        "644",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("harm", "message"),
+    [
+        ("echo LIMIT=8192 >/etc/gpuguard.conf", "line 1"),
+        ("chmod 600 /etc/gpuguard.conf", "mode 600"),
+        ("rm /etc/gpuguard.conf", "write it first"),
+        (f"chown {PERSON} $(dirname $(gpuguard path))", "someone other than root can change"),
+        ("chmod 700 $(dirname $(gpuguard path))", "not everyone can read"),
+    ],
+)
+def test_enable_refuses_what_would_harm_the_machine(site, harm, message):
+    result = with_writable_etc(site, f"{harm}; gpuguard site enable; echo $?; ls /etc/ld.so.preload")
+    assert result.stdout == "125\n"
+    assert message in result.stderr
+
+
+def test_the_metrics_count_a_persons_memory_once_and_give_their_ceiling(site):
+    site.policy("LIMIT=2G\nTOTAL=3G")
+    site.hold()
+    lines = gpuguard(site, 0, "metrics").stdout.splitlines()
+    names = "memory_used_bytes", "user_limit_bytes", "user_total_limit_bytes"
+    sizes = [
+        [int(line.split()[-1]) >> 20 for line in lines if line.startswith(f"gpuguard_{name}")]
+        for name in names
+    ]
+    assert sizes == [[1964], [2048], [3072]]

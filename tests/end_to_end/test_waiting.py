@@ -104,18 +104,17 @@ def test_other_signals_reach_their_handlers_and_do_not_end_the_wait(lab):
         signal.signal(signal.SIGALRM, lambda *_: None), signal.signal(signal.SIGHUP, signal.SIG_IGN)
         os.set_blocking(1, False), signal.set_wakeup_fd(1, warn_on_full_buffer=False)
         signal.setitimer(signal.ITIMER_REAL, 0.2, 0.01)
-        before = os.listdir('/proc/self/fd')
         code = start()
         signal.setitimer(signal.ITIMER_REAL, 0)
-        new = [os.readlink(f'/proc/self/fd/{n}') for n in set(os.listdir('/proc/self/fd')) - set(before) if os.path.exists(f'/proc/self/fd/{n}')]
-        print('.', code, signal.pthread_sigmask(signal.SIG_BLOCK, []), 'pidfd' in str(new))
+        new = [one.path for one in os.scandir('/proc/self/fd') if 'pidfd' in os.readlink(one.path)]
+        print('.', code, signal.pthread_sigmask(signal.SIG_BLOCK, []), new)
     """
     python = lab.start(script(code), **WAITER)
     assert "waiting" in python.stderr.readline()
     python.send_signal(signal.SIGHUP)
     assert python.stdout.read(3) == chr(signal.SIGALRM) * 3
     outsider.kill()
-    assert python.stdout.read().split()[-3:] == ["0", "set()", "False"]
+    assert python.stdout.read().split()[-3:] == ["0", "set()", "[]"]
 
 
 def cross(lab, taken):

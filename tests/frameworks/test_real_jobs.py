@@ -1,13 +1,12 @@
 """A job under real torchrun, and its metrics in a real Prometheus."""
 
 import json
-import socket
 import subprocess
 import time
 import urllib.request
 
 import pytest
-from harness import CACHE, COMMAND, FIXTURES, GIB
+from harness import CACHE, COMMAND, FIXTURES, GIB, free_port
 from real import framework
 
 PROMETHEUS = CACHE / "prometheus/usr/bin"
@@ -29,11 +28,6 @@ except torch.OutOfMemoryError:
     meet('full')
     os.write(1, f"{64 * len(held)} {client.card_count('peak')}\\n".encode())
 """
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 def test_two_torchrun_workers_on_one_card_share_one_limit(machine):

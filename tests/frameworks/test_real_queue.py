@@ -4,11 +4,10 @@ import signal
 import textwrap
 
 import pytest
-from harness import COMMAND, SIMULATOR
+from harness import COMMAND, SIMULATOR, free_port
 from lab import queued
 from real import PYTHON
 from test_greedy_frameworks import JAX, TENSORFLOW
-from test_real_jobs import free_port
 
 TORCH = """
 import torch

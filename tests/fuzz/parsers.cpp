@@ -41,7 +41,8 @@ void settings(const std::string& input) {
 }
 
 void site(const std::string& input) {
-  for (const std::string& error : parse_site(input).settings.errors) check(error.starts_with(kSiteFile));
+  for (const std::string& error : settings_for([](auto) { return true; }, parse_site(input)).errors)
+    check(error.starts_with(kSiteFile));
 }
 
 void proc(const std::string& input) {

@@ -88,6 +88,11 @@ def test_after_a_system_install_the_bare_name_works(bare, prefix):
         f"LD_LIBRARY_PATH={prefix}/lib/gpuguard/simulator LD_PRELOAD=libgpuguard.so GPUGUARD_LIMIT=1G {FILL}"
     )
     steps = f"mkdir layers && {private} && {install} >&2 && {use} && gpuguard path"
+    if prefix == "/usr":
+        steps += (
+            " && echo LIMIT=50% >/etc/gpuguard.conf && gpuguard site enable >&2 && test -s /etc/ld.so.preload"
+        )
+        steps += " && dpkg --remove gpuguard >&2 && test ! -e /etc/ld.so.preload"
     assert bare.run(["unshare", "--mount", "sh", "-c", steps]).out == f"{CAPPED}{prefix}/lib/libgpuguard.so\n"
 
 

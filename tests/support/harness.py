@@ -4,6 +4,7 @@ import ast
 import json
 import os
 import re
+import socket
 import subprocess
 import sys
 import textwrap
@@ -28,6 +29,11 @@ def cuda_headers():
 def exported_names(library=LIBRARY):
     listing = subprocess.check_output(["nm", "-D", "--defined-only", library], text=True)
     return {line.split()[-1] for line in listing.splitlines()}
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
 
 
 def script(code):

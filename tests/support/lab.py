@@ -58,6 +58,12 @@ class Lab:
         self.log = machine.folder / "events"
         self.log.touch()
 
+    def use_own_queue(self):
+        """From now on, programs run in an IPC namespace of their own."""
+        keeper = self.start(["unshare", "--ipc", *HOLD])
+        keeper.stdout.readline()
+        self.machine.prefix = ["nsenter", f"--target={keeper.pid}", "--ipc"]
+
     def start(self, command, uid=None, pipes=None, **settings):
         pipe = subprocess.PIPE
         process = subprocess.Popen(

@@ -1,6 +1,6 @@
 """Calls each kind of hook, with one driver call failing once.
 
-Of the calls that its arguments name, it prints those that the tour makes, and fails each at each of its turns.
+Of the calls that its arguments name, it fails each at each of its turns, and prints those that had one.
 """
 
 import os

@@ -87,6 +87,34 @@ TEST_F(Queue, AJobUnderItsCeilingHoldsUpOnlyItsOwnUser) {
   EXPECT_THAT(turns(), ElementsAre(Earmarks(1), OnlyWaits(), StartsOn(1)));
 }
 
+TEST_F(Queue, AJobThatOutsidersHaveLongKeptOutEarmarksNothingUntilTheyGo) {
+  cards_[0].outside = kGiB;
+  hold(1, 2, 1);
+  wait(2, 16, {1}).request.given_up = 1;
+  wait(2, 2, {1});
+  EXPECT_THAT(turns(), ElementsAre(OnlyWaits(), StartsOn(1)));
+  cards_[0].outside = 0;
+  EXPECT_THAT(turns(), ElementsAre(Earmarks(1), OnlyWaits()));
+}
+
+TEST_F(Queue, AnOverdueJobStaysNextInLineAndEarmarksOneMoreCard) {
+  hold(1, 1, 1);
+  hold(3, 8, 2);
+  wait(1, 16);
+  wait(2, 4);
+  EXPECT_THAT(turns(), ElementsAre(StartsOn(1), Earmarks(1)));
+  line_.back().request.overdue = 1;
+  const auto later = turns();
+  EXPECT_THAT(later[0].cards, ElementsAre(1, 2));
+  EXPECT_THAT(later[1], OnlyWaits());
+}
+
+TEST_F(Queue, AUsersClaimsOnAllCardsStayWithinTheirTotal) {
+  for (const Bytes gib : {7, 7, 7, 1}) wait(1, gib).request.total_allowance = 16 * kGiB;
+  wait(2, 1).request.user_also_holds = 99 * kGiB;
+  EXPECT_THAT(turns(), ElementsAre(StartsOn(1), StartsOn(2), OnlyWaits(), OnlyWaits(), StartsOn(1)));
+}
+
 TEST_F(Queue, ADesktopDoesNotKeepACardFromBeingTakenWhole) {
   cards_ = {{1, kTotal, 500 * kMiB, false}, {2, kTotal, 500 * kMiB, true}};
   wait(1, 16);

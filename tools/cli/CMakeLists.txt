@@ -1,6 +1,6 @@
-add_executable(gpuguard_command main.cpp choose_cards.cpp doctor.cpp installation.cpp jobs.cpp launch.cpp metrics.cpp new_job.cpp
+add_executable(gpuguard_command main.cpp choose_cards.cpp doctor.cpp exposition.cpp installation.cpp jobs.cpp launch.cpp metrics.cpp new_job.cpp
   path.cpp ps.cpp preload_check.cpp report.cpp run.cpp set.cpp terminal.cpp top.cpp trial.cpp
-  visible_cards.cpp)
+  preload_list.cpp site.cpp site_rules.cpp visible_cards.cpp)
 target_link_libraries(gpuguard_command PRIVATE diagnosis report headers::cli11 headers::cuda headers::event
   headers::event_config ${event_LIBRARY})
 # Nothing here is hot, and CLI11 is slow to optimise.

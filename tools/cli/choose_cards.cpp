@@ -4,6 +4,7 @@
 
 #include "policy/queue/waiter.h"
 #include "tools/cli/commands.h"
+#include "tools/cli/site_rules.h"
 
 namespace gpuguard::cli {
 namespace {
@@ -34,15 +35,26 @@ std::vector<ledger::Key> large_enough(std::span<const queue::Gauge> gauges, cons
                   format_bytes(too_small->total)));
 }
 
+void check_total(queue::Applicant& applicant, const queue::Survey& survey, const queue::Wish& wish,
+                 const Ceiling* ceiling) {
+  const Bytes total = ceiling != nullptr ? ceiling->over_all_cards().size : kUnlimited;
+  Bytes least = kUnlimited;
+  for (const ledger::Key card : wish.cards)
+    least = std::min(least, applicant.option_on(survey.gauge_of(card), {}).need);
+  if (times(least, wish.count) <= total) return;
+  throw Failure(fmt::format("{} on each of {} can never fit: {} allows you {} over all cards",
+                            format_bytes(least), gpus(wish.count), kSiteFile, format_bytes(total)));
+}
+
 }  // namespace
 
 void choose_cards(NewJob& job, const VisibleCards& cards, std::size_t count, std::uint64_t since_ns) {
   const Settings& settings = job.settings;
-  if (settings.scope == Scope::process)
-    throw Failure(
-        "--gpus claims one limit for the whole job, but the scope gives each process its own; add --scope "
-        "job");
+  if (settings.scope == Scope::process || settings.scope == Scope::user)
+    throw Failure("--gpus claims one limit for this job alone, so it needs --scope job");
   if (!job.ledger) throw Failure("--gpus needs System V shared memory for the queue; see ipcs -lm");
+  SiteWatch site(job.chain, [&] { return machine_with(cards.gauges()); });
+  site.fit_to_machine();
   queue::Survey survey(cards.gauges());
   const queue::Wish wish{large_enough(survey.gauges(), settings.limit, count), count, settings.wait,
                          since_ns};
@@ -51,7 +63,8 @@ void choose_cards(NewJob& job, const VisibleCards& cards, std::size_t count, std
     if (speaks) std::fputs(fmt::format("gpuguard: {}\n", line).c_str(), stderr);
   });
   const queue::Board board = queue::Board::own();
-  queue::Applicant applicant(*job.ledger, job.chain, job.chain.innermost_job());
+  queue::Applicant applicant(*job.ledger, job.chain, job.chain.innermost_job(), [&] { site.follow_edits(); });
+  check_total(applicant, survey, wish, job.chain.ceiling());
   queue::Waiter waiter(board, applicant, survey, status, wish);
   const queue::Ending ending = waiter.wait();
   if (ending == queue::Ending::admitted) {

@@ -34,6 +34,7 @@ void add_path(CLI::App& app);
 void add_ps(CLI::App& app);
 void add_report(CLI::App& app);
 void add_set(CLI::App& app);
+void add_site(CLI::App& app);
 void add_top(CLI::App& app);
 void add_run(CLI::App& app, const Tail& tail);
 

@@ -15,6 +15,7 @@
 #include "policy/base/text.h"
 #include "tools/cli/commands.h"
 #include "tools/cli/launch.h"
+#include "tools/cli/site_rules.h"
 #include "tools/cli/terminal.h"
 
 namespace gpuguard::cli {
@@ -117,7 +118,25 @@ void read_log(const path& log, bool is_trial, Json& report) {
     if (name == "diagnosis") add_finding(report["findings"], finding_in(event));
     if (name == "failed" || name == "problem" || name == "refused")
       report["failures"].push_back(without_home(event.value("message", "")));
+    if (is_trial && name == "refused" && report["findings"].empty()) {
+      const bool is_sites = is_sites_label(event.value("account", ""));
+      add_finding(report["findings"], {"limit-too-small", true, event.value("message", ""),
+                                       is_sites ? diagnosis::kAskForHigherCeiling : "raise GPUGUARD_LIMIT"});
+    }
   }
+}
+
+// Root is exempt, and so would not meet what stops everyone else.
+void examine_site(Json& report) {
+  if (!has_site_file()) return;
+  const auto errors = errors_for_everyone(read_site(), kSiteFile);
+  report["facts"]["site"] =
+      errors.empty() ? own_ceiling_in_words() : fmt::format("{} is not valid", kSiteFile);
+  if (errors.empty()) return;
+  add_finding(
+      report["findings"],
+      {"bad-setting", true, "gpuguard stops CUDA for everyone who is not exempt, since " + errors.front(),
+       diagnosis::kMendSiteFile});
 }
 
 Json examine(const Tail& command, const Options& options) {
@@ -150,6 +169,7 @@ Json examine(const Tail& command, const Options& options) {
   incident.loads_libcuda = true;
   const auto diagnosis = diagnosis::diagnose(incident, {dlopen, dlsym, dlerror});
   for (const auto& [label, value] : diagnosis.facts) report["facts"][label] = without_home(value);
+  examine_site(report);
   if (is_unexplained)
     add_finding(report["findings"],
                 diagnosis.findings.empty() ? unknown_cause(incident, diagnosis) : diagnosis.findings[0]);

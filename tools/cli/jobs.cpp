@@ -17,24 +17,18 @@ namespace gpuguard::cli {
 
 ledger::Key own_state_folder() {
   // Root is exempt from the site's policy, but must still find its jobs.
-  const Site site = parse_site(read_file(kSiteFile, kLargestSiteFile + 1).value_or(""));
-  return key_of_state_folder(read_settings(environ, site.settings).state_folder);
+  const Settings everyones = settings_for([](std::string_view) { return false; }, read_site());
+  return key_of_state_folder(read_settings(environ, everyones).state_folder);
 }
 
 std::vector<ledger::Usage> running_jobs() {
   const ledger::Key folder = own_state_folder();
   std::vector<ledger::Usage> all;
-  for (const auto& ledger : ledger::Ledger::existing(geteuid() == 0))
+  for (const auto& ledger : ledger::Ledger::existing(true))
     std::ranges::move(read_usage(ledger, folder), std::back_inserter(all));
   std::ranges::sort(
       all, {}, [](const auto& usage) { return std::tie(usage.uuid, usage.uid, usage.job, usage.account); });
   return all;
-}
-
-std::vector<ledger::Usage> jobs_on_cards() {
-  auto jobs = running_jobs();
-  std::erase_if(jobs, [](const ledger::Usage& usage) { return !usage.has_card(); });
-  return jobs;
 }
 
 std::vector<Queued> take_waiting_jobs(std::vector<ledger::Usage>& running) {
@@ -82,11 +76,12 @@ std::vector<std::string> queue_table(std::span<const Queued> jobs) {
   return lines;
 }
 
-const std::string& owner_of(const ledger::Usage& usage) {
+// A name that was not found is asked for again, since the exporter runs for months.
+std::string owner_of(const ledger::Usage& usage) {
   static std::map<unsigned, std::string> names;
-  const auto [entry, is_new] = names.try_emplace(usage.uid);
-  if (is_new) entry->second = user_name(usage.uid);
-  return entry->second;
+  std::string& name = names[usage.uid];
+  if (name.empty() || all_digits(name)) name = user_name(usage.uid);
+  return name;
 }
 
 std::string limit_text(Bytes limit) { return limit == kUnlimited ? "none" : format_bytes(limit); }

@@ -8,11 +8,9 @@
 
 namespace gpuguard::cli {
 
-// This user's, or every user's for root, sorted by card and then by job.
+// Those of every user whose ledger may be read, which for most is only their own. They are sorted by card and
+// then by job.
 std::vector<ledger::Usage> running_jobs();
-
-// Those that have used a card.
-std::vector<ledger::Usage> jobs_on_cards();
 
 // A job in the queue. Another user's has no name to show, and goes by its pid.
 struct Queued {
@@ -32,7 +30,7 @@ std::vector<std::string> queue_table(std::span<const Queued> jobs);
 
 ledger::Key own_state_folder();
 
-const std::string& owner_of(const ledger::Usage& usage);
+std::string owner_of(const ledger::Usage& usage);
 std::string limit_text(Bytes limit);
 
 }  // namespace gpuguard::cli

@@ -26,6 +26,7 @@ int run_command(int argc, char** argv) {
   add_ps(app);
   add_top(app);
   add_set(app);
+  add_site(app);
   add_metrics(app);
   add_report(app);
   add_trial(app);
@@ -36,6 +37,8 @@ int run_command(int argc, char** argv) {
   } catch (const CLI::Success& help) {
     return app.exit(help);
   }
+  if (std::fflush(stdout) != 0 || std::ferror(stdout) != 0)
+    throw std::system_error(errno, std::generic_category(), "cannot write the output");
   if (!app.get_subcommands().empty()) return 0;
   std::fputs(app.help().c_str(), stderr);
   return kOwnError;

@@ -1,73 +1,77 @@
 #include <event2/buffer.h>
+#include <event2/bufferevent.h>
 #include <event2/event.h>
 #include <event2/http.h>
+#include <event2/listener.h>
+#include <fcntl.h>
 #include <fmt/format.h>
+#include <fmt/ranges.h>
+#include <unistd.h>
 
 #include <csignal>
-#include <map>
-#include <nlohmann/json.hpp>
 
 #include "policy/base/text.h"
 #include "tools/cli/commands.h"
-#include "tools/cli/jobs.h"
+#include "tools/cli/exposition.h"
 
 namespace gpuguard::cli {
 namespace {
 
-using ledger::Usage;
+constexpr std::size_t kLongestRequest = 16 * kKiB;
 
-struct Metric {
-  const char* name;
-  const char* type;
-  const char* help;
-  std::uint64_t (*of)(const Usage&);
+void warn_of_unreadable_users() {
+  static std::vector<std::string> told;
+  const auto users = unreadable_users();
+  if (std::ranges::all_of(users, [](const std::string& user) { return std::ranges::count(told, user) > 0; }))
+    return;
+  told.insert(told.end(), users.begin(), users.end());
+  fmt::print(stderr, "gpuguard: the jobs of {} are left out; reading them takes root or CAP_IPC_OWNER\n",
+             printable(fmt::format("{}", fmt::join(users, ", "))));
+}
+
+// Answers scrapes. It keeps some descriptors aside, since clients can take all the rest and the figures need
+// a few.
+class Exporter {
+ public:
+  Exporter() { keep_descriptors(); }
+
+  void answer(evhttp_request* request) {
+    std::ranges::for_each(std::exchange(spare_, {}), close);
+    const std::string text = exposition(machine_);
+    warn_of_unreadable_users();
+    keep_descriptors();
+    evkeyvalq* headers = evhttp_request_get_output_headers(request);
+    evhttp_add_header(headers, "Content-Type", "text/plain; version=0.0.4; charset=utf-8");
+    // Otherwise a client could pile up requests, and never read an answer.
+    evhttp_add_header(headers, "Connection", "close");
+    evbuffer_add(evhttp_request_get_output_buffer(request), text.data(), text.size());
+    evhttp_send_reply(request, HTTP_OK, "OK", nullptr);
+  }
+
+ private:
+  void keep_descriptors() {
+    constexpr std::size_t kSpare = 8;
+    while (spare_.size() < kSpare) spare_.push_back(open("/dev/null", O_RDONLY | O_CLOEXEC));
+  }
+
+  MachineCards machine_{""};
+  std::vector<int> spare_;
 };
 
-constexpr std::array kMetrics{Metric{"memory_used_bytes", "gauge", "GPU memory that the job holds.",
-                                     [](const Usage& one) { return one.used; }},
-                              Metric{"memory_limit_bytes", "gauge", "The job's limit; absent if it has none.",
-                                     [](const Usage& one) { return one.limit; }},
-                              Metric{"memory_peak_bytes", "gauge", "The most that the job has held.",
-                                     [](const Usage& one) { return one.peak; }},
-                              Metric{"processes", "gauge", "The job's live processes.",
-                                     [](const Usage& one) { return one.holders.size(); }},
-                              Metric{"refusals_total", "counter", "Allocations refused at the limit.",
-                                     [](const Usage& one) { return one.refusals; }},
-                              Metric{"refused_bytes_total", "counter", "What those allocations asked for.",
-                                     [](const Usage& one) { return one.refused_bytes; }}};
-
-// With control characters gone, a JSON string has Prometheus's own escapes, and valid UTF-8.
-std::string label_value(std::string_view text) {
-  return nlohmann::json(printable(text)).dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
+bufferevent* make_connection(event_base* loop, void* /*unused*/) {
+  bufferevent* connection = bufferevent_socket_new(loop, -1, BEV_OPT_CLOSE_ON_FREE);
+  if (connection != nullptr) bufferevent_setwatermark(connection, EV_READ, 0, 2 * kLongestRequest);
+  return connection;
 }
 
-std::string exposition() {
-  // Jobs with no name can have one label, and two equal label sets would fail the whole scrape.
-  std::map<std::string, std::vector<Usage>> by_labels;
-  for (Usage& account : jobs_on_cards()) {
-    by_labels[fmt::format("job={},gpu={},user={}", label_value(account.job), label_value(account.uuid),
-                          label_value(owner_of(account)))]
-        .push_back(std::move(account));
-  }
-  std::string text;
-  for (const Metric& metric : kMetrics) {
-    text += fmt::format("# HELP gpuguard_{0} {1}\n# TYPE gpuguard_{0} {2}\n", metric.name, metric.help,
-                        metric.type);
-    for (const auto& [labels, accounts] : by_labels) {
-      std::uint64_t sum = 0;
-      for (const Usage& account : accounts) sum = plus(sum, metric.of(account));
-      if (sum != kUnlimited) text += fmt::format("gpuguard_{}{{{}}} {}\n", metric.name, labels, sum);
-    }
-  }
-  return text;
-}
-
-void answer(evhttp_request* request, void* /*unused*/) {
-  const std::string text = exposition();
-  evhttp_add_header(evhttp_request_get_output_headers(request), "Content-Type",
-                    "text/plain; version=0.0.4; charset=utf-8");
-  evbuffer_add(evhttp_request_get_output_buffer(request), text.data(), text.size());
-  evhttp_send_reply(request, HTTP_OK, "OK", nullptr);
+// With no descriptor for it, a client stays ready to be accepted, and the loop would spin.
+void pause_accepting(evconnlistener* listener, void* /*unused*/) {
+  constexpr timeval kPause{0, 100'000};
+  const auto resume = [](evutil_socket_t, short, void* paused) {
+    evconnlistener_enable(static_cast<evconnlistener*>(paused));
+  };
+  evconnlistener_disable(listener);
+  event_base_once(evconnlistener_get_base(listener), -1, EV_TIMEOUT, resume, listener, &kPause);
 }
 
 // "9455", ":9455", "0.0.0.0:9455" or "[::1]:9455". With no host, it is loopback.
@@ -90,15 +94,20 @@ void serve(const std::string& address) {
   const std::unique_ptr<event_base, decltype(&event_base_free)> loop(event_base_new(), event_base_free);
   const std::unique_ptr<evhttp, decltype(&evhttp_free)> server(evhttp_new(loop.get()), evhttp_free);
   evhttp_set_allowed_methods(server.get(), EVHTTP_REQ_GET | EVHTTP_REQ_HEAD);
-  evhttp_set_max_headers_size(server.get(), 16 * kKiB);
+  evhttp_set_max_headers_size(server.get(), kLongestRequest);
   evhttp_set_max_body_size(server.get(), 0);
-  evhttp_set_timeout(server.get(), 60);
-  evhttp_set_cb(server.get(), "/metrics", answer, nullptr);
+  evhttp_set_timeout(server.get(), 5);
+  evhttp_set_bevcb(server.get(), make_connection, nullptr);
+  Exporter exporter;
+  const auto answer = [](evhttp_request* request, void* it) { static_cast<Exporter*>(it)->answer(request); };
+  evhttp_set_cb(server.get(), "/metrics", answer, &exporter);
   errno = EADDRNOTAVAIL;  // for a name that does not resolve
-  if (evhttp_bind_socket(server.get(), host.c_str(), port) != 0) {
+  evhttp_bound_socket* bound = evhttp_bind_socket_with_handle(server.get(), host.c_str(), port);
+  if (bound == nullptr) {
     throw std::system_error(errno, std::generic_category(),
                             fmt::format("cannot listen on {}:{}", host, port));
   }
+  evconnlistener_set_error_cb(evhttp_bound_socket_get_listener(bound), pause_accepting);
   fmt::print(stderr, "gpuguard: serving /metrics on {}:{}\n", printable(host), port);
   event_base_dispatch(loop.get());
 }
@@ -111,8 +120,11 @@ void add_metrics(CLI::App& app) {
   const CLI::Option* listen = metrics->add_option("--listen")
                                   ->description("Serve /metrics on PORT (loopback) or HOST:PORT")
                                   ->option_text("ADDR");
-  metrics->callback(
-      [listen] { *listen ? serve(listen->as<std::string>()) : fmt::print("{}", exposition()); });
+  metrics->callback([listen] {
+    if (*listen) return serve(listen->as<std::string>());
+    fmt::print("{}", exposition(MachineCards("")));
+    warn_of_unreadable_users();
+  });
 }
 
 }  // namespace gpuguard::cli

@@ -52,11 +52,14 @@ void check_is_runnable(const std::string& program) {
   if (faccessat(AT_FDCWD, path.c_str(), X_OK, AT_EACCESS) != 0) throw cannot_run(program, errno);
 }
 
-void check_preload(const std::string& program) {
+void check_library_loads() {
   const std::string library = library_path();
   if (dlopen(library.c_str(), RTLD_NOW) == nullptr)
     throw Failure(fmt::format("{} does not load here: {}", library, dlerror()));
+}
 
+void check_preload(const std::string& program) {
+  check_library_loads();
   std::string path = found_in_path(program);
   std::string head = read_file(path, kHeadSize).value_or("");
   if (head.starts_with("#!")) {
@@ -69,7 +72,7 @@ void check_preload(const std::string& program) {
   };
   if (gains_privilege(path)) refuse("is a setuid program, which ignores LD_PRELOAD");
   if (architecture_of(head).empty()) return;
-  if (architecture_of(head) != architecture_of(read_file(library, kHeadSize).value_or("")))
+  if (architecture_of(head) != architecture_of(read_file(library_path(), kHeadSize).value_or("")))
     refuse("is built for another architecture than gpuguard");
   if (contains(head, "/ld-musl-")) refuse("uses musl and not glibc");
 }

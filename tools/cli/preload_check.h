@@ -8,6 +8,9 @@ namespace gpuguard::cli {
 // So this throws unless the library would take effect in `program`, which is found as execvp finds it.
 void check_preload(const std::string& program);
 
+// Throws Failure.
+void check_library_loads();
+
 // So that a mistyped command does not wait its turn first. Throws Failure.
 void check_is_runnable(const std::string& program);
 

@@ -51,7 +51,9 @@ void print_table(const std::vector<ledger::Usage>& accounts, const std::vector<Q
   for (const auto& account : accounts) {
     fmt::print("{}\n",
                row(printable(account.job), owner_of(account),
-                   account.has_card() ? printable(account.uuid.substr(0, 12)) : "-",
+                   account.has_card()               ? printable(account.uuid.substr(0, 12))
+                   : account.job == kSiteTotalLabel ? "all"
+                                                    : "-",
                    format_bytes(account.used), format_bytes(account.peak),
                    account.has_card() || account.limit != kUnlimited ? limit_text(account.limit) : "-",
                    account.refusals, account.holders.size()));

@@ -8,6 +8,7 @@
 #include "tools/cli/launch.h"
 #include "tools/cli/new_job.h"
 #include "tools/cli/preload_check.h"
+#include "tools/cli/site_rules.h"
 
 namespace gpuguard::cli {
 namespace {
@@ -24,6 +25,10 @@ void add_flag(CLI::App& run, const Setting& setting, std::map<std::string, std::
     // "--limit $UNSET" must not run with no limit.
     if (cleaned(value).empty())
       throw Failure(fmt::format("{} needs a value, such as {}", flag_for(setting), setting.example));
+    Settings tried;
+    apply_setting(setting.name, cleaned(value), tried);
+    if (!tried.errors.empty() && !setting.bare_flag.empty())
+      throw Failure(fmt::format("{}; if that is the command, put -- before it", tried.errors.front()));
     flags[std::string(setting.name)] = value;
   };
   const auto help = fmt::format("{}\n({}; default: {})", setting.help, setting.name, setting.when_unset);
@@ -69,7 +74,16 @@ void add_run(CLI::App& app, const Tail& tail) {
     const std::size_t count = *gpus ? parse_count(gpus->as<std::string>()) : 0;
     std::optional<VisibleCards> cards;
     if (*gpus) cards.emplace(*simulate ? simulator_folder() : "");
+    if (*gpus) flags->try_emplace("GPUGUARD_SCOPE", "job");
     NewJob job = begin_job(*flags, command.front());
+    const Settings& settings = job.settings;
+    if (settings.ceiling && settings.ceiling->is_set() && settings.limit.is_set() &&
+        settings.log_level <= LogLevel::warn) {
+      const auto say = [&](const MachineCards& machine) {
+        say_if_below(settings.limit, settings.ceiling, machine.gauges());
+      };
+      cards ? say(*cards) : say(MachineCards(*simulate ? simulator_folder() : ""));
+    }
     add_preload();
     check_preload(command.front());
     if (*simulate) use_simulator();

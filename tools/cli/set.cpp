@@ -11,6 +11,8 @@
 #include "policy/settings/site.h"
 #include "tools/cli/commands.h"
 #include "tools/cli/jobs.h"
+#include "tools/cli/site_rules.h"
+#include "tools/cli/visible_cards.h"
 
 namespace gpuguard::cli {
 namespace {
@@ -21,7 +23,10 @@ struct Options {
   std::string user;
 };
 
+bool is_none(std::string_view typed) { return lower_case(cleaned(typed)) == ledger::kNoLimit; }
+
 Limit parse_limit(const std::string& text) {
+  if (is_none(text)) return {};
   const std::string entry = "GPUGUARD_LIMIT=" + text;
   const Settings settings = read_settings(std::array<const char*, 2>{entry.c_str()}.data());
   if (!settings.limit.is_set())
@@ -47,10 +52,10 @@ void report_change(const Limit& limit, const std::vector<ledger::Usage>& account
   bool is_any_in_use = false;
   for (const auto& account : accounts) {
     const Bytes size = size_on(account, limit);
-    if (size == kUnlimited) continue;
+    if (size == kUnlimited && (limit.is_set() || !account.has_card())) continue;
     is_any_in_use = true;
     fmt::print("{} on {}: limit {} -> {}{}\n", printable(account.job), printable(account.uuid.substr(0, 12)),
-               limit_text(account.limit), format_bytes(size),
+               limit_text(account.limit), limit_text(size),
                account.used > size ? fmt::format("; it keeps the {} that it holds, but cannot grow",
                                                  format_bytes(account.used))
                                    : "");
@@ -60,20 +65,43 @@ void report_change(const Limit& limit, const std::vector<ledger::Usage>& account
                printable(cleaned(typed)));
 }
 
+// A name comes first. A process is in several jobs if they nest, and the innermost is meant.
+std::vector<ledger::Usage> accounts_meant_by(const Options& options) {
+  auto accounts = running_jobs();
+  std::erase_if(accounts, [&](const ledger::Usage& account) {
+    return is_sites_label(account.job) || !(options.user.empty() || owner_of(account) == options.user);
+  });
+  const std::string_view typed = cleaned(options.job);
+  if (std::ranges::count(accounts, typed, &ledger::Usage::job) > 0) {
+    std::erase_if(accounts, [&](const ledger::Usage& account) { return account.job != typed; });
+    return accounts;
+  }
+  std::optional<std::pair<unsigned, ledger::Key>> meant;
+  for (const auto& ledger : ledger::Ledger::existing(geteuid() == 0)) {
+    if (!all_digits(typed) || typed.size() > 9) break;
+    for (const ledger::Key key : jobs_of(ledger, std::stoi(std::string(typed)))) {
+      const auto is_it = [&](const ledger::Usage& account) {
+        return account.uid == ledger.uid() && account.account == key;
+      };
+      if (std::ranges::any_of(accounts, is_it)) meant = {ledger.uid(), key};
+    }
+  }
+  std::erase_if(accounts, [&](const ledger::Usage& account) {
+    return std::pair(account.uid, account.account) != meant;
+  });
+  return accounts;
+}
+
 void set_limit(const Options& options) {
   const Limit limit = parse_limit(options.limit);
-  if (options.job == kSiteLabel) throw Failure(fmt::format("the site's limit is set in {}", kSiteFile));
-  auto accounts = running_jobs();
-  std::erase_if(accounts, [&](const auto& account) {
-    return account.job != cleaned(options.job) ||
-           !(options.user.empty() || owner_of(account) == options.user);
-  });
+  if (is_sites_label(options.job)) throw Failure(fmt::format("the site's limit is set in {}", kSiteFile));
+  const auto accounts = accounts_meant_by(options);
   if (accounts.empty())
     throw Failure(fmt::format("no running job is called \"{}\"; see gpuguard ps", options.job));
   if (std::ranges::count(accounts, accounts[0].uid, &ledger::Usage::uid) != std::ssize(accounts)) {
     throw Failure(fmt::format("several users have a job called \"{}\"; choose one with --user", options.job));
   }
-  if (!names_a_card(limit, accounts))
+  if (limit.is_set() && !names_a_card(limit, accounts))
     throw Failure(fmt::format("\"{}\" names no card of that job; see gpuguard ps", options.limit));
   std::set<ledger::Key> keys;
   for (const auto& account : accounts) keys.insert(account.account);
@@ -90,9 +118,14 @@ void set_limit(const Options& options) {
   for_each_key(boards, boards_uid,
                [&](const auto& board, auto key) { resize_claims(board, own_state_folder(), key, limit); });
   for_each_key(ledger::Ledger::existing(geteuid() == 0), std::mem_fn(&ledger::Ledger::uid),
-               [&](const auto& ledger, auto key) { ledger.resize(key, cleaned(options.limit)); });
+               [&](const auto& ledger, auto key) {
+                 ledger.resize(key, limit.is_set() ? cleaned(options.limit) : ledger::kNoLimit);
+               });
   for_each_key(boards, boards_uid, queue::wake_waiters_of);
   report_change(limit, accounts, options.limit);
+  if (accounts[0].uid < kFirstPersonsUid || !has_site_file()) return;
+  say_if_below(limit.is_set() ? limit : Limit::parse("100%"),
+               settings_for(person_with(accounts[0].uid), read_site()).ceiling, MachineCards("").gauges());
 }
 
 }  // namespace
@@ -101,9 +134,11 @@ void add_set(CLI::App& app) {
   CLI::App* set = app.add_subcommand("set", "Change a running job's limit");
   set->footer("Example:\n  gpuguard set sweep-7 --limit 12G");
   const auto options = std::make_shared<Options>();
-  set->add_option("JOB", options->job, "Its name, as gpuguard ps shows it")->required();
+  set->add_option("JOB", options->job,
+                  "Its name, as gpuguard ps shows it, or the pid of one of its processes")
+      ->required();
   set->add_option("--limit", options->limit,
-                  "As for GPUGUARD_LIMIT. Cards that a list does not cover keep theirs.")
+                  "As for GPUGUARD_LIMIT, or none. Cards that a list does not cover keep theirs.")
       ->required();
   set->add_option("--user", options->user, "For root: whose job it is");
   set->callback([options] { set_limit(*options); });

@@ -80,7 +80,7 @@ Lines picture() {
     for (const auto& account : accounts) {
       if (account.uuid != card.uuid) continue;
       add_job(lines, account);
-      if (account.job != kSiteLabel && account.outer_job.empty()) in_jobs += account.used;
+      if (!is_sites_label(account.job) && account.outer_job.empty()) in_jobs += account.used;
     }
     const Bytes outside = minus(used, in_jobs);
     if (card.memory)

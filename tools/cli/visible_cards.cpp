@@ -54,15 +54,29 @@ Json cards_by_driver(const std::filesystem::path& folder) {
 
 }  // namespace
 
-VisibleCards::VisibleCards(const std::filesystem::path& folder)
+MachineCards::MachineCards(const std::filesystem::path& folder)
     : calls_(functions_of(folder / kNvmlLibrary)) {
+  const char* variable = std::getenv(kVisibleDevices);
+  const auto visible = variable != nullptr ? std::optional<std::string_view>(variable) : std::nullopt;
+  std::set<int> ordinals;
+  for (queue::Gauge& card : gauges_)
+    ordinals.insert(card.name.ordinal = predicted_ordinal(visible, card.name.index, card.name.uuid));
+  // An entry that names no card ends the list.
+  int count = 0;
+  while (ordinals.contains(count)) ++count;
+  for (queue::Gauge& card : gauges_) {
+    if (card.name.ordinal >= count) card.name.ordinal = -1;
+  }
+}
+
+VisibleCards::VisibleCards(const std::filesystem::path& folder) : MachineCards(folder) {
   unsigned count = 0;
   calls_.nvmlDeviceGetCount_v2(&count);
   has_plain_indices_ =
       count != 0 && count == gauges_.size() && std::ranges::none_of(gauges_, [](const queue::Gauge& card) {
         return card.name.uuid.starts_with("MIG");
       });
-  is_order_known() ? number_as_predicted() : number_as_driver_does(folder);
+  if (!is_order_known()) number_as_driver_does(folder);
   std::ranges::stable_sort(gauges_, {},
                            [](const queue::Gauge& card) { return static_cast<unsigned>(card.name.ordinal); });
   if (!gauges_.empty() && gauges_.front().name.ordinal >= 0) return;
@@ -80,24 +94,11 @@ bool VisibleCards::is_order_known() const {
   return has_plain_indices_ && (models.size() == 1 || value_in(environ, kDeviceOrder) == kBusOrder);
 }
 
-void VisibleCards::number_as_predicted() {
-  const char* variable = std::getenv(kVisibleDevices);
-  const auto visible = variable != nullptr ? std::optional<std::string_view>(variable) : std::nullopt;
-  std::set<int> ordinals;
-  for (queue::Gauge& card : gauges_)
-    ordinals.insert(card.name.ordinal = predicted_ordinal(visible, card.name.index, card.name.uuid));
-  // An entry that names no card ends the list.
-  int count = 0;
-  while (ordinals.contains(count)) ++count;
-  for (queue::Gauge& card : gauges_) {
-    if (card.name.ordinal >= count) card.name.ordinal = -1;
-  }
-}
-
 void VisibleCards::number_as_driver_does(const std::filesystem::path& folder) {
   const auto ask = [&](const diagnosis::Publish& publish) { publish(cards_by_driver(folder).dump()); };
   const std::string answer = diagnosis::run_isolated(std::chrono::minutes(2), ask);
   std::vector<std::string> uuids;
+  for (queue::Gauge& card : gauges_) card.name.ordinal = -1;
   int ordinal = 0;
   for (const Json& card : Json::parse(answer.empty() ? "[]" : answer)) {
     const CardName name{ordinal++, card["uuid"]};

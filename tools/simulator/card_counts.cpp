@@ -20,6 +20,7 @@ using PerCard = std::array<Size, kMostCards>;
 
 struct Process {
   int pid;  // 0 for a free slot
+  unsigned busy;
   PerCard listed;
   PerCard unlisted;
   PerCard paged;  // a part of that
@@ -123,7 +124,8 @@ class Counts {
       struct flock lock = slot_lock(slot);
       if (shared_->processes[slot].pid != 0 || fcntl(file_, F_SETLK, &lock) != 0) continue;
       shared_->slots_in_use = std::max(shared_->slots_in_use, slot + 1);
-      shared_->processes[slot] = {getpid(), {}, {}, {}};
+      shared_->processes[slot] = {
+          getpid(), static_cast<unsigned>(parse_size(setting("GPUSIM_BUSY", "0"))), {}, {}, {}};
       own_slot = slot;
       return;
     }
@@ -185,7 +187,7 @@ std::vector<Holder> holders_of(int card) {
   std::vector<Holder> holders;
   for (int slot = 0; slot < locked.counts->slots_in_use; ++slot) {
     const Process& process = locked.counts->processes[slot];
-    if (process.listed[card] != 0) holders.push_back({process.pid, process.listed[card]});
+    if (process.listed[card] != 0) holders.push_back({process.pid, process.listed[card], process.busy});
   }
   return holders;
 }

@@ -20,6 +20,7 @@ Size shown_as_used(int card);
 struct Holder {
   int pid;
   Size listed;
+  unsigned busy;  // the percentage of the time that its kernels are said to run
 };
 
 std::vector<Holder> holders_of(int card);

@@ -4,6 +4,7 @@
 #include <atomic>
 #include <cstdio>
 #include <cstring>
+#include <utility>
 
 #include "tools/simulator/card_counts.h"
 #include "tools/simulator/faults.h"
@@ -84,6 +85,10 @@ nvmlReturn_t read_memory(const char* symbol, nvmlDevice_t device, auto* memory) 
   });
 }
 
+unsigned shown_pid(const Holder& holder) {
+  return static_cast<unsigned>(holder.pid) + (machine().has("host-pids") ? kHostPidOffset : 0);
+}
+
 nvmlReturn_t list_processes(const char* symbol, nvmlDevice_t device, unsigned* count, auto* records) {
   return call(symbol, device != nullptr && count != nullptr, [&] {
     if (access_to(device) != NVML_SUCCESS) return access_to(device);
@@ -93,7 +98,7 @@ nvmlReturn_t list_processes(const char* symbol, nvmlDevice_t device, unsigned* c
     if (!fits) return NVML_ERROR_INSUFFICIENT_SIZE;
     for (const Holder& holder : holders) {
       *records = {};
-      records->pid = static_cast<unsigned>(holder.pid) + (machine().has("host-pids") ? kHostPidOffset : 0);
+      records->pid = shown_pid(holder);
       records++->usedGpuMemory = holder.listed;
     }
     return NVML_SUCCESS;
@@ -194,6 +199,30 @@ nvmlReturn_t nvmlDeviceGetMemoryInfo(nvmlDevice_t device, nvmlMemory_t* memory) 
 }
 nvmlReturn_t nvmlDeviceGetMemoryInfo_v2(nvmlDevice_t device, nvmlMemory_v2_t* memory) {
   return read_memory(__func__, device, memory);
+}
+
+nvmlReturn_t nvmlDeviceGetUtilizationRates(nvmlDevice_t device, nvmlUtilization_t* rates) {
+  return call(__func__, device != nullptr && rates != nullptr, [&] {
+    if (machine().has("integrated") || machine().has("mig")) return NVML_ERROR_NOT_SUPPORTED;
+    *rates = {};
+    for (const Holder& holder : holders_of(device->card))
+      rates->gpu = std::min(rates->gpu + holder.busy, 100U);
+    return NVML_SUCCESS;
+  });
+}
+
+nvmlReturn_t nvmlDeviceGetProcessUtilization(nvmlDevice_t device, nvmlProcessUtilizationSample_t* samples,
+                                             unsigned* count, unsigned long long /*since*/) {
+  return call(__func__, device != nullptr && count != nullptr, [&] {
+    if (machine().has("integrated") || machine().has("mig")) return NVML_ERROR_NOT_SUPPORTED;
+    auto holders = holders_of(device->card);
+    std::erase_if(holders, [](const Holder& holder) { return holder.busy == 0; });
+    if (holders.empty()) return NVML_ERROR_NOT_FOUND;
+    if (std::exchange(*count, holders.size()) < holders.size() || samples == nullptr)
+      return NVML_ERROR_INSUFFICIENT_SIZE;
+    for (const Holder& holder : holders) *samples++ = {shown_pid(holder), 1, holder.busy, 0, 0, 0};
+    return NVML_SUCCESS;
+  });
 }
 
 nvmlReturn_t nvmlDeviceGetComputeRunningProcesses(nvmlDevice_t device, unsigned* count,
