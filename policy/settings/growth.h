@@ -11,8 +11,8 @@ struct GrowthSwitch {
   const char* framework;
   const char* variable;
   const char* value;
-  // For a switch that is read from os.environ, which Python copies at start: a folder or library that
-  // shows that the framework is loaded. Null for one that is read by getenv.
+  // For a switch that is read before CUDA starts, or from the copy of the environment that Python makes at
+  // start: a folder or library that shows that the framework is loaded. Null for any other.
   const char* early_only_marker;
 };
 

@@ -41,8 +41,8 @@ void set_growth_switches_late(Log& log) {
     if (set_unless_chosen(row) && row.early_only_marker != nullptr) {
       if (std::ranges::none_of(loaded_libraries(), shows_framework)) continue;
       log.say(LogLevel::warn, "growth",
-              fmt::format("GPUGUARD_GROWTH was set after Python started, too late for {}; set it before the "
-                          "program starts, or set {}={} beside it",
+              fmt::format("GPUGUARD_GROWTH was set too late for {}; set it before the program starts, "
+                          "or set {}={} beside it",
                           row.framework, row.variable, row.value));
     } else if (value_of(row) == row.value) {
       log.say(LogLevel::info, "growth",

@@ -1,13 +1,22 @@
+import re
+
 import pytest
 from harness import FIXTURES
 
-SWITCHES = "TF_FORCE_GPU_ALLOW_GROWTH", "XLA_PYTHON_CLIENT_PREALLOCATE"
-SHOW = f"print(*map(os.environ.get, {SWITCHES}))"
+SWITCHES = {
+    "TF_FORCE_GPU_ALLOW_GROWTH": "true",
+    "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
+    "XLA_REACTANT_GPU_PREALLOCATE": "false",
+    "PJRT_ALLOCATOR_PREALLOCATE": "0",
+    "CUDF_PANDAS_RMM_MODE": "cuda",
+    "FLAGS_allocator_strategy": "auto_growth",
+}
+SHOW = f"print(*map(os.environ.get, {list(SWITCHES)}))"
 
 
 @pytest.mark.parametrize("growth", ["on", "1", "paged", " Yes\r"])
 def test_the_switches_are_set_before_python_copies_its_environment(machine, growth):
-    assert machine.python(SHOW, growth=growth).words == ["true", "false"]
+    assert machine.python(SHOW, growth=growth).words == list(SWITCHES.values())
 
 
 @pytest.mark.parametrize("growth", [None, "off", "nonsense"])
@@ -16,7 +25,7 @@ def test_without_growth_only_the_jobs_marker_is_added(machine, growth):
     assert names - machine.environment(growth=growth).keys() == {"GPUGUARD_TREE", ""}
 
 
-def test_only_the_two_switches_are_added_even_in_bash(machine):
+def test_only_the_switches_are_added_even_in_bash(machine):
     def names(**settings):
         return set(machine.run(["bash", "-c", "compgen -e"], **settings).words)
 
@@ -24,22 +33,30 @@ def test_only_the_two_switches_are_added_even_in_bash(machine):
 
 
 def test_the_users_own_choice_stands_and_info_says_what_applied(machine):
-    result = machine.python(
-        f"start(); {SHOW}", growth="on", log_level="info", TF_FORCE_GPU_ALLOW_GROWTH="false"
-    )
-    assert result.words == ["false", "false"]
+    chosen = {"TF_FORCE_GPU_ALLOW_GROWTH": "false", "CUDF_PANDAS_RMM_MODE": "pool"}
+    result = machine.python(f"start(); {SHOW}", growth="on", log_level="info", **chosen)
+    assert result.words == list((SWITCHES | chosen).values())
     assert "TensorFlow keeps your TF_FORCE_GPU_ALLOW_GROWTH=false" in result.err
     assert "JAX by its own switch" in result.err
     assert "headroom 1 GiB" in result.err
 
 
-@pytest.mark.parametrize("has_jax", [False, True])
-def test_growth_set_late_reaches_getenv_and_warns_only_if_jax_needs_more(machine, has_jax):
+@pytest.mark.parametrize(
+    ("framework", "library"),
+    [
+        (None, "numpy/core.so"),
+        ("JAX", "jaxlib/_jax.so"),
+        ("Reactant.jl", "lib/libReactantExtra.so"),
+        ("PyTorch/XLA", "site-packages/_XLAC.cpython-311-x86_64-linux-gnu.so"),
+        ("cudf.pandas", "pylibcudf/column.so"),
+        ("Paddle", "paddle/libpaddle.so"),
+    ],
+)
+def test_growth_set_late_reaches_getenv_and_warns_of_a_framework_that_needs_more(machine, framework, library):
     code = f"""
         import shutil
-        if {has_jax}:
-            os.mkdir('jaxlib')
-            CDLL(shutil.copy('{FIXTURES}/libinterposer.so', './jaxlib/_jax.so'))
+        os.mkdir(os.path.dirname('{library}'))
+        CDLL(shutil.copy('{FIXTURES}/libinterposer.so', './{library}'))
         os.environ['GPUGUARD_GROWTH'] = 'on'
         start()
         getenv = CDLL(None).getenv
@@ -48,7 +65,7 @@ def test_growth_set_late_reaches_getenv_and_warns_only_if_jax_needs_more(machine
     """
     result = machine.python(code)
     assert result.words == ["true", "15360"]
-    assert ("too late for JAX" in result.err) == has_jax
+    assert re.findall(r"too late for (\S+);", result.err) == ([framework] if framework else [])
 
 
 def test_a_second_process_on_a_jetson_starts_cudnn_too(machine):
