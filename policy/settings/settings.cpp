@@ -54,10 +54,12 @@ constexpr std::array kSettings{
             "A size or a fraction of the budget to hide from the total and free figures"},
     Setting{"GPUGUARD_SCOPE",
             [](auto value, Settings& into) {
-              into.scope = choose<Scope>(
-                  value, {{"job", Scope::job}, {"process", Scope::process}, {"user", Scope::user}});
+              into.scope = choose<Scope>(value, {{"job", Scope::job},
+                                                 {"process", Scope::process},
+                                                 {"user", Scope::user},
+                                                 {"container", Scope::container}});
             },
-            "process", "job", "Who shares a limit: job, process or user"},
+            "process", "job", "Who shares a limit: job, process, user or container"},
     Setting{"GPUGUARD_JOB",
             [](auto value, Settings& into) {
               if (value.size() > kLongestJobName)
