@@ -11,6 +11,10 @@ from pathlib import Path
 from typing import Any
 
 _COMMAND = str(Path(__file__).parent / "bin" / "gpuguard")
+# Ray keeps worker_process_setup_hook in this variable. It takes the option itself only from ray.init.
+_RAY_HOOK = "__RAY_WORKER_PROCESS_SETUP_HOOK_ENV_VAR"
+# The limit that was worked out from num_gpus. A GPUGUARD_LIMIT that differs from it is the user's choice.
+_RAY_LIMIT = "_GPUGUARD_RAY_LIMIT"
 
 
 def _ask(arguments: list[str], environment: dict[str, str] | None = None) -> str:
@@ -44,16 +48,26 @@ def env(
     return {**variables, **own_job}
 
 
+def _limit_for(num_gpus: float) -> str:
+    # The trailing zeros tell this from the same fraction as a user would type it.
+    return f"{min(num_gpus, 1):.6f}"
+
+
 def ray_options(num_gpus: float, **settings: Any) -> dict[str, Any]:
     """Returns the options for a Ray actor or task whose fraction of a GPU is enforced.
 
-    @ray.remote(**gpuguard.ray_options(num_gpus=0.25))
+    The tasks and actors that it starts are held to their own num_gpus.
+
+        @ray.remote(**gpuguard.ray_options(num_gpus=0.25))
     """
-    return {"num_gpus": num_gpus, "runtime_env": {"env_vars": env(limit=min(num_gpus, 1), **settings)}}
+    variables = env(limit=_limit_for(num_gpus), **settings)
+    variables[_RAY_LIMIT] = variables["GPUGUARD_LIMIT"]
+    variables[_RAY_HOOK] = "gpuguard._ray.set_up_worker"
+    return {"num_gpus": num_gpus, "runtime_env": {"env_vars": variables}}
 
 
 def usage() -> list[dict[str, Any]]:
-    """Returns an entry for each running job and card, and each waiting job, as `gpuguard ps --json` lists them."""
+    """Returns an entry for each running job and card, and each waiting job, as in `gpuguard ps --json`."""
     jobs: list[dict[str, Any]] = json.loads(_ask(["ps", "--json"]))["jobs"]
     return jobs
 
