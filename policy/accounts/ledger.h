@@ -66,7 +66,7 @@ class Ledger {
   void learn_context_size(Key card, Bytes size) const;
 
  private:
-  static constexpr SegmentKind kKind{sizeof(Layout), 0600};
+  static constexpr SegmentKind kKind{size_that_marks<Layout, Holding, Tally, Run, Resize, Descent>(), 0600};
 
   explicit Ledger(Segment segment);
 

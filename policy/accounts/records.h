@@ -129,7 +129,7 @@ struct alignas(8) ContextSize {
   std::uint32_t kib;
 };
 
-// A ledger is known by its size, so a change to any record must change that too.
+// A change that leaves every record's size as it was must change the size of a table: see size_that_marks.
 struct alignas(4096) Layout {
   std::uint64_t segments_own;
   alignas(64) std::uint64_t changes;  // rises whenever a record comes or goes

@@ -31,7 +31,7 @@ std::atomic_ref<std::uint64_t> state_of(void* memory) {
 
 // Only a first guess: ipcrm takes a key away, and in a user namespace everyone can be uid 0.
 key_t key_for(std::size_t size) {
-  return static_cast<key_t>(0x67000000 | ((size / 4096 * 0x9e3779b1 + geteuid()) & 0xffffff));
+  return static_cast<key_t>(0x67000000 | ((size * 0x9e3779b1 + geteuid()) & 0xffffff));
 }
 
 bool is_like(const shmid_ds& status, SegmentKind kind) {

@@ -16,6 +16,13 @@ struct SegmentKind {
   int mode;
 };
 
+// A segment is known by its size, so that builds with other layouts leave it alone. A row's padding can hide
+// the growth of a record, so the records' own sizes go into that too.
+template <class Layout, class... Records>
+constexpr std::size_t size_that_marks() {
+  return (sizeof(Layout) + ... + sizeof(Records));
+}
+
 // An attached segment. Its first word belongs to this class.
 class Segment {
  public:

@@ -8,7 +8,7 @@
 namespace gpuguard::queue {
 namespace {
 
-constexpr ledger::SegmentKind kKind{sizeof(Layout), 0644};
+constexpr ledger::SegmentKind kKind{ledger::size_that_marks<Layout, Claim, Member, Ticket>(), 0644};
 constexpr std::size_t kMostBoards = 256;
 // A root has no beacon from its claim until its program has loaded the library.
 constexpr std::uint64_t kLongestExecNs = 2 * kSecondNs;

@@ -90,7 +90,7 @@ struct Watch {
   std::uint64_t waiters;
 };
 
-// A board is known by its size, so a change to any record must change that too.
+// A change that leaves every record's size as it was must change the size of a table: see size_that_marks.
 struct alignas(4096) Layout {
   std::uint64_t segments_own;
   alignas(64) std::uint64_t changes;  // rises whenever a ticket or a claim comes, goes or is resized

@@ -1,4 +1,4 @@
-"""The shipped dashboard and alerts, on real Prometheus, over seven hours of what the exporter really prints."""
+"""The shipped dashboard and alerts, on real Prometheus, over seven hours of what the exporter prints."""
 
 import json
 import re
@@ -48,8 +48,10 @@ def test_each_of_the_dashboards_queries_gives_the_right_figure(lab, samples):
     lab.machine.run([PROMETHEUS / "promtool", "tsdb", "create-blocks-from", "openmetrics", "history", "data"])
     (folder / "prometheus.yml").write_text("{}")
     address = f"127.0.0.1:{free_port()}"
+    places = "--config.file=prometheus.yml", "--storage.tsdb.path=data"
     lab.start(
-        [PROMETHEUS / "prometheus", f"--web.listen-address={address}"], pipes={"stderr": subprocess.DEVNULL}
+        [PROMETHEUS / "prometheus", *places, f"--web.listen-address={address}"],
+        pipes={"stderr": subprocess.DEVNULL},
     )
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 

@@ -50,7 +50,7 @@ void check_total(queue::Applicant& applicant, const queue::Survey& survey, const
 
 void choose_cards(NewJob& job, const VisibleCards& cards, std::size_t count, std::uint64_t since_ns) {
   const Settings& settings = job.settings;
-  if (settings.scope == Scope::process || settings.scope == Scope::user)
+  if (settings.scope != Scope::job)
     throw Failure("--gpus claims one limit for this job alone, so it needs --scope job");
   if (!job.ledger) throw Failure("--gpus needs System V shared memory for the queue; see ipcs -lm");
   SiteWatch site(job.chain, [&] { return machine_with(cards.gauges()); });

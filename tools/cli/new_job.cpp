@@ -27,7 +27,8 @@ Lineage jobs_around() {
   const Job& tree = lineage.tree;
   if (tree.set_by == getpid() && tree.settings.name.empty()) std::erase(lineage.enclosing, tree);
   recall_own_run(lineage);
-  if (tree.set_by != getpid() || lower_case(tree.settings.scope) == "user" || schedulers_job(environ))
+  const std::string scope = lower_case(tree.settings.scope);
+  if (tree.set_by != getpid() || scope == "user" || scope == "container" || schedulers_job(environ))
     lineage.enclose_in_own_jobs(environ);
   return lineage;
 }
