@@ -57,7 +57,7 @@ def test_the_manuals_sweep_fills_both_cards_and_loses_no_job(lab):
 
 @needs_root
 def test_three_users_queue_eight_jobs_each_and_none_is_refused(lab):
-    jobs = [lab.stay(queued("7G"), 7168, 200, uid, uid=uid) for uid in USERS for _ in range(8)]
+    jobs = [lab.stay(queued("7G"), 7168, 400, uid, uid=uid) for uid in USERS for _ in range(8)]
     assert [job.wait(60) for job in jobs] == [0] * 24
     assert most_at_once(lab) == 4
 
@@ -183,14 +183,14 @@ def test_a_named_job_that_was_killed_waits_when_it_starts_again(lab, one_card):
     "outer", [queued("12G"), [COMMAND, "run", "--limit=12G", "--"]], ids=["claimed", "plain"]
 )
 def test_jobs_within_a_job_queue_for_its_limit(lab, one_card, outer):
-    inner = shlex.join(map(str, [*queued("4G"), STAY, 4096, 300]))
+    inner = shlex.join(map(str, [*queued("4G"), STAY, 4096, 500]))
     lab.machine.run([*outer, "sh", "-c", f"seq 9 | xargs -P9 -n1 {inner} >>{lab.log}"])
     assert len(lab.events("end")) == 9
     assert most_at_once(lab) == 3
 
 
 def test_a_job_within_a_claim_is_not_held_up_by_those_who_wait_for_that_claim(lab):
-    inner = shlex.join(map(str, [*queued(None), STAY, 16384, 100]))
+    inner = shlex.join(map(str, [*queued(None), STAY, 16384, 500]))
     job = lab.start(
         [*queued(None, gpus=2), "sh", "-c", f"echo; read go; seq 4 | xargs -P4 -n1 {inner} >>{lab.log}"]
     )

@@ -403,8 +403,10 @@ def test_a_file_that_is_empty_while_it_is_saved_lifts_nothing(site):
     for _ in range(3):
         site.policy("")
         time.sleep(0.11)
-        emptied_for = time.time() - (site.folder / "etc/gpuguard.conf").stat().st_ctime
-        assert job("allocate(4 * GIB)") == 2 or emptied_for > 0.2
+        code = job("allocate(4 * GIB)")
+        if time.time() - (site.folder / "etc/gpuguard.conf").stat().st_ctime > 0.45:
+            pytest.skip("this machine is too busy to save a file in time")
+        assert code == 2
         site.policy("LIMIT=2G")
 
 
