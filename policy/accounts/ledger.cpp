@@ -140,7 +140,8 @@ void Ledger::tidy(std::optional<std::span<const Key>> of_interest) const {
   const auto erase_unfinished = [&](auto&... tables) {
     (tables.erase_unfinished(self_.pid_namespace, [](int pid) { return !is_pid_in_use(pid); }), ...);
   };
-  erase_unfinished(layout.holdings, layout.tallies, layout.runs, layout.resizes, layout.descents);
+  erase_unfinished(layout.holdings, layout.tallies, layout.runs, layout.resizes, layout.descents,
+                   layout.site_copies);
 }
 
 std::vector<Run> Ledger::runs_of(Key account) const {

@@ -6,6 +6,7 @@
 
 #include "policy/accounts/table.h"
 #include "policy/base/bytes.h"
+#include "policy/settings/site_file.h"
 
 namespace gpuguard::ledger {
 
@@ -123,6 +124,12 @@ struct Descent {
   Text<2020> marker;
 };
 
+// The site file as it was when one of the user's processes last found it good.
+struct SiteCopy {
+  std::uint64_t seen_ns;
+  Text<kLargestSiteFile + 8> text;
+};
+
 // The size of a context on some card, in one word.
 struct alignas(8) ContextSize {
   std::uint32_t tag;
@@ -139,6 +146,7 @@ struct alignas(4096) Layout {
   Table<Run, 4096> runs;
   Table<Resize, 2048> resizes;
   Table<Descent, 1024> descents;
+  Table<SiteCopy, 16> site_copies;
 };
 
 }  // namespace gpuguard::ledger

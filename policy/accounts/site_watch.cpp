@@ -6,6 +6,7 @@
 
 #include <chrono>
 
+#include "policy/accounts/last_good_site.h"
 #include "policy/base/files.h"
 #include "policy/base/uncancellable.h"
 #include "policy/settings/site.h"
@@ -45,7 +46,7 @@ std::vector<std::string> SiteWatch::install(const Ceiling& ceiling) {
                   kSiteFile, fmt::join(strays, " and "))};
 }
 
-std::vector<std::string> SiteWatch::follow_edits() {
+std::vector<std::string> SiteWatch::follow_edits(const ledger::Ledger* ledger) {
   if (chain_.ceiling() == nullptr) return {};
   const Uncancellable uncancellable;
   const auto version = settled_version();
@@ -55,6 +56,7 @@ std::vector<std::string> SiteWatch::follow_edits() {
   if (settled_version() != version) return {};
   // What could not be read for lack of a descriptor, say, is tried again.
   if (settings.errors.empty() || read_file(kSiteFile, 1)) version_ = *version;
+  if (ledger != nullptr) remember_site(*ledger, settings);
   if (settings.errors.empty()) return install(settings.ceiling.value_or(Ceiling{}));
   return {fmt::format("{}; this job keeps the last good limits", settings.errors.front())};
 }

@@ -22,7 +22,7 @@ class SiteWatch {
   std::vector<std::string> fit_to_machine() {
     return chain_.ceiling() != nullptr ? install(*chain_.ceiling()) : std::vector<std::string>{};
   }
-  std::vector<std::string> follow_edits();
+  std::vector<std::string> follow_edits(const ledger::Ledger* ledger);
 
  private:
   std::vector<std::string> install(const Ceiling& ceiling);

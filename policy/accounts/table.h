@@ -7,6 +7,7 @@
 #include <atomic>
 #include <cstdint>
 #include <optional>
+#include <vector>
 
 namespace gpuguard::ledger {
 
@@ -91,6 +92,16 @@ class Table {
   }
   void for_each(auto visit) {
     for_each([](const Record&) { return true; }, visit);
+  }
+
+  // For records that are too large to copy.
+  std::vector<RowId> rows() {
+    std::vector<RowId> published;
+    for (std::size_t index = 0; index < used(); ++index) {
+      if (const RowState seen = state(index); seen.phase == Phase::published)
+        published.push_back({index, seen});
+    }
+    return published;
   }
 
   // `has_gone` is asked about the pid of each writer in this namespace.

@@ -82,10 +82,10 @@ void Board::read_claims(Key state_folder, Picture& into) const {
   for (const auto& [keys, claimed] : by_job_and_card) into.claims.push_back(claimed);
 }
 
-void Board::read_tickets(Key state_folder, Picture& into) const {
+void Board::read_tickets(Key state_folder, Picture& into, bool with_lapsed) const {
   const std::uint64_t now_ns = boot_time_ns();
   const auto is_wanted = [&](const Ticket& ticket) {
-    return ticket.state_folder == state_folder && is_leased(ticket, now_ns);
+    return ticket.state_folder == state_folder && (with_lapsed || is_leased(ticket, now_ns));
   };
   (*this)->tickets.for_each(is_wanted, [&](RowId row, const Ticket& ticket) {
     const Request& request = ticket.request;

@@ -57,7 +57,7 @@ class Board {
   // Adds the live claims under one state folder, with their members.
   void read_claims(Key state_folder, Picture& into) const;
   // Adds the tickets whose lease has not run out, in no order.
-  void read_tickets(Key state_folder, Picture& into) const;
+  void read_tickets(Key state_folder, Picture& into, bool with_lapsed = false) const;
 
   // These two serve for any board's processes.
   [[nodiscard]] bool is_present(const ProcessId& waiter) const { return queue::is_present(waiter, self_); }

@@ -39,6 +39,7 @@ struct Settings {
 
   std::optional<Ceiling> ceiling;  // for anyone whom a site file could bind, even if it does not yet
   bool is_site_file_bad = false;
+  std::optional<std::string> site_text;  // if the file itself gave these settings, and was good
   // The site's defaults, which also serve the jobs around this process's own.
   Scope site_scope = Scope::job;
   std::string site_job;

@@ -56,13 +56,15 @@ std::optional<unsigned> uid_at_site(unsigned files_owner) {
 
 }  // namespace
 
-Settings site_settings(PersonOf person_of) {
+Settings site_settings(PersonOf person_of, const Site* instead) {
   struct stat file {};
   // A link to a file that has gone is not the same as no policy.
   if (stat(kSiteFile, &file) != 0 && lstat(kSiteFile, &file) != 0 && errno == ENOENT) return {};
   const auto uid = uid_at_site(file.st_uid);
   if (uid && *uid < kFirstPersonsUid) return {};
-  return settings_for(uid ? person_of(*uid) : [](std::string_view) { return false; }, read_site());
+  return settings_for(
+      uid ? person_of(*uid) : [](std::string_view) { return false; },
+      instead != nullptr ? *instead : read_site());
 }
 
 Settings load_settings(Environment environment, PersonOf person_of) {

@@ -14,7 +14,8 @@ inline constexpr unsigned kFirstPersonsUid = 1000;
 using PersonOf = Person (*)(unsigned uid);
 
 // What the site gives this process's user. There is no ceiling if there is no file, or for a system account.
-Settings site_settings(PersonOf person_of = person_with);
+// `instead` takes the place of what the file says.
+Settings site_settings(PersonOf person_of = person_with, const Site* instead = nullptr);
 
 // The site's settings and then the environment's. A setuid program has no environment as far as gpuguard
 // goes, and gets no setting that writes a file.

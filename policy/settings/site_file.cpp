@@ -190,6 +190,7 @@ Site parse_site(std::string_view text, std::string_view path) {
     errors.push_back(fmt::format("{} is larger than {}", path, format_bytes(kLargestSiteFile)));
   if (errors.empty() && text.find('\0') != kNone) errors.push_back(fmt::format("{} is not UTF-8 text", path));
   if (!errors.empty()) return reader.site;
+  reader.site.text = text;
   if (text.starts_with("\ufeff")) text.remove_prefix(3);
 
   while (!text.empty()) {
@@ -240,6 +241,7 @@ Settings settings_for(const Person& person, const Site& site) {
   }
   settings.errors = site.errors;
   settings.is_site_file_bad = !site.errors.empty();
+  if (site.errors.empty()) settings.site_text = site.text;
   settings.site_scope = settings.scope;
   settings.site_job = settings.job;
   settings.site_state_folder = settings.state_folder;

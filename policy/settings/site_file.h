@@ -33,6 +33,7 @@ struct Site {
   std::vector<Section> sections{{}};  // The first is the top.
   std::vector<NamedAccount> exempt;
   std::vector<std::string> errors;
+  std::string text;
 };
 
 // Whatever could be read in two ways, one of which lifts the limit, is an error. `path` is for the errors.

@@ -5,6 +5,7 @@
 #include <unistd.h>
 #include <unwind.h>
 
+#include "policy/accounts/last_good_site.h"
 #include "policy/base/saved_errno.h"
 #include "policy/settings/site.h"
 #include "shim/cuda/own_calls.h"
@@ -75,7 +76,8 @@ void after_fork_in_child() {
 
 Session::Session()
     : pid(getpid()),
-      settings(load_settings(environ)),
+      settings(this_process.start != nullptr ? load_settings_within(this_process.start->lineage, environ)
+                                             : load_settings(environ)),
       chain(own_chain(this_process.start, settings)),
       has_policy(asks_for_policy(settings, chain)),
       tracking(cuda, settings, chain, ways_to_make_room),

@@ -5,6 +5,7 @@
 
 #include <system_error>
 
+#include "policy/accounts/last_good_site.h"
 #include "policy/base/files.h"
 #include "policy/base/uncancellable.h"
 #include "shim/cuda/own_calls.h"
@@ -56,7 +57,7 @@ MachinesCards Accounts::machines_cards() {
 void Accounts::follow_site_file(Outbox& events) {
   Opened* opened = opened_.peek();
   if (opened == nullptr) return;
-  for (const std::string& warning : opened->site.follow_edits())
+  for (const std::string& warning : opened->site.follow_edits(ledger()))
     events.add(Notice{LogLevel::warn, "setting", warning, warning});
 }
 
@@ -90,6 +91,7 @@ Accounts::Opened& Accounts::open(Outbox& events) {
     for (const std::string& warning : opened->site.fit_to_machine())
       opened->warnings.push_back({LogLevel::warn, "setting", warning, warning});
     if (settings_.may_write_files) open_ledger(*opened);
+    if (opened->ledger) remember_site(*opened->ledger, settings_);
     return opened;
   };
   return opened_.get(make, [&](const Opened& opened) {

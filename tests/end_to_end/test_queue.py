@@ -138,6 +138,7 @@ def test_a_stopped_or_dead_waiter_blocks_nobody(lab, one_card, harm, first_or_no
         assert running is expected
     if harm == signal.SIGSTOP:
         later = lab.waiter("10G")
+        assert pids_in_line(lab) == [later.pid, harmed.pid]
         harmed.send_signal(signal.SIGCONT)
         until(lambda: pids_in_line(lab) == [harmed.pid, later.pid])
         end(running)

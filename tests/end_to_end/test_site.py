@@ -392,6 +392,18 @@ def test_an_edit_reaches_a_running_job_and_a_bad_one_does_not(site, people):
     until(lambda: job("allocate(8 * GIB)") == 0)
 
 
+@pytest.mark.parametrize("inner", ["", "gpuguard run --limit=4G"])
+def test_after_a_bad_edit_a_running_jobs_next_step_has_the_last_good_limit_and_a_new_job_none(site, inner):
+    steps = f"echo; read go; {inner} {site.folder}/examples/fill_card"
+    job = site.start(
+        site.command(PERSON, "gpuguard", "run", "sh", "-c", steps, PATH=f"{site.folder}/bin:/bin")
+    )
+    job.stdout.readline()
+    site.policy("LIMT=8G")
+    assert b"the card has 2048 MiB" in job.communicate(b"\n")[0]
+    assert site.fill() == []
+
+
 def ready_line(worker):
     descriptor = worker.process.stderr.fileno()
     return os.read(descriptor, 1 << 16).decode() if select.select([descriptor], [], [], 0.05)[0] else ""

@@ -13,7 +13,7 @@ constexpr Bytes kTotal = 16 * kGiB;
 
 class Queue : public testing::Test {
  protected:
-  Waiting& wait(int user, Bytes gib, std::vector<Key> cards = {1, 2}, std::uint32_t count = 1) {
+  Waiting& wait(int user, Bytes gib, const std::vector<Key>& cards = {1, 2}, std::uint32_t count = 1) {
     Waiting& job = line_.emplace_back(Waiting{{user, 0}, {}, {}});
     job.request.job.own = job.request.since_ns = ++last_job_;
     job.request.count = count;
@@ -28,6 +28,7 @@ class Queue : public testing::Test {
   std::vector<Key> order() {
     put_in_line(line_, claims_);
     std::vector<Key> jobs;
+    jobs.reserve(line_.size());
     for (const Waiting& job : line_) jobs.push_back(job.request.job.own);
     return jobs;
   }

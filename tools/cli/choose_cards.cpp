@@ -63,7 +63,8 @@ void choose_cards(NewJob& job, const VisibleCards& cards, std::size_t count, std
     if (speaks) std::fputs(fmt::format("gpuguard: {}\n", line).c_str(), stderr);
   });
   const queue::Board board = queue::Board::own();
-  queue::Applicant applicant(*job.ledger, job.chain, job.chain.innermost_job(), [&] { site.follow_edits(); });
+  queue::Applicant applicant(*job.ledger, job.chain, job.chain.innermost_job(),
+                             [&] { site.follow_edits(&*job.ledger); });
   check_total(applicant, survey, wish, job.chain.ceiling());
   queue::Waiter waiter(board, applicant, survey, status, wish);
   const queue::Ending ending = waiter.wait();

@@ -38,6 +38,16 @@ std::vector<Queued> take_waiting_jobs(std::vector<ledger::Usage>& running) {
     return !queue::is_present(job.process, self);
   });
   put_in_line(picture.line, picture.claims);
+  std::set<int> present;
+  for (const queue::Waiting& job : picture.line) present.insert(job.process.pid);
+  // A stopped waiter is skipped for now, so it stands last.
+  for (const queue::Board& board : queue::Board::existing(true)) {
+    queue::Picture all;
+    board.read_tickets(own_state_folder(), all, true);
+    std::ranges::copy_if(all.line, std::back_inserter(picture.line), [&](const queue::Waiting& job) {
+      return !present.contains(job.process.pid) && board.is_alive(job.process, ledger::kNoBeacon);
+    });
+  }
   std::map<std::pair<unsigned, ledger::Key>, const ledger::Usage*> known;
   for (const ledger::Usage& usage : running) known[{usage.uid, usage.account}] = &usage;
   std::vector<Queued> waiting;

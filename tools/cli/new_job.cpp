@@ -9,6 +9,7 @@
 
 #include "policy/accounts/ancestry.h"
 #include "policy/accounts/chain.h"
+#include "policy/accounts/last_good_site.h"
 #include "policy/accounts/recall.h"
 #include "policy/base/files.h"
 #include "policy/base/text.h"
@@ -57,6 +58,7 @@ void record(NewJob& job) {
   try {
     job.chain.join_live_runs(job.ledger.emplace(ledger::Ledger::own()));
     job.chain.record_runs(*job.ledger);
+    remember_site(*job.ledger, job.settings);
     for (const queue::Board& board : queue::Board::existing(false))
       extend_claims(board, job.chain.innermost_job());
   } catch (const std::system_error&) {  // The library says so, if the command does use CUDA.
@@ -70,7 +72,8 @@ NewJob begin_job(const std::map<std::string, std::string>& flags, const std::str
   if (lineage.tree.settings.name.empty()) unsetenv("GPUGUARD_JOB");
   for (const Job& outer : lineage.enclosing) drop_settings_of(outer);
   for (const auto& [name, value] : flags) setenv(name.c_str(), value.c_str(), 1);
-  Settings settings = load_settings(environ);
+  Settings settings =
+      lineage.enclosing.empty() ? load_settings(environ) : load_settings_within(lineage, environ);
   const std::string label = fmt::format("{:.24}", file_name(program));
   if (settings.job.empty()) setenv("GPUGUARD_JOB", made_up_name(label, std::random_device()()).c_str(), 1);
 

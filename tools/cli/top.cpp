@@ -44,6 +44,7 @@ void add_job(Lines& lines, const ledger::Usage& account) {
   lines.push_back(row(
       "  " + owner + account.job, bar(account.used, account.peak, std::min(account.limit, account.total)),
       format_bytes(account.used), format_bytes(account.peak), limit_text(account.limit), account.refusals));
+  if (is_sites_label(account.job)) return;  // Its processes stand under their jobs.
   for (std::size_t i = 0; i < std::min(account.holders.size(), kMostProcesses); ++i) {
     const auto& holder = account.holders[i];
     lines.push_back(
