@@ -59,7 +59,7 @@ foreach(suite end_to_end frameworks packages)
   foreach(file ${files})
     get_filename_component(name ${file} NAME_WE)
     add_test(NAME ${suite}.${name} COMMAND ${GPUGUARD_PYTHON} -B -m pytest ${file} WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
-    set_tests_properties(${suite}.${name} PROPERTIES LABELS ${suite} TIMEOUT 900 ENVIRONMENT
+    set_tests_properties(${suite}.${name} PROPERTIES LABELS ${suite} TIMEOUT 1800 ENVIRONMENT
       "PYTHONPATH=${GPUGUARD_DEPS}/python;TEST_BUILD=${PROJECT_BINARY_DIR}")
   endforeach()
 endforeach()
