@@ -32,8 +32,9 @@ std::vector<ledger::Usage> running_jobs() {
 }
 
 std::vector<Queued> take_waiting_jobs(std::vector<ledger::Usage>& running) {
+  const ledger::Key folder = own_state_folder();
   queue::Boards boards;
-  queue::Picture picture = boards.read(own_state_folder());
+  queue::Picture picture = boards.read(folder);
   std::erase_if(picture.line, [self = ledger::own_process_id()](const queue::Waiting& job) {
     return !queue::is_present(job.process, self);
   });
@@ -43,7 +44,7 @@ std::vector<Queued> take_waiting_jobs(std::vector<ledger::Usage>& running) {
   // A stopped waiter is skipped for now, so it stands last.
   for (const queue::Board& board : queue::Board::existing(true)) {
     queue::Picture all;
-    board.read_tickets(own_state_folder(), all, true);
+    board.read_tickets(folder, all, true);
     std::ranges::copy_if(all.line, std::back_inserter(picture.line), [&](const queue::Waiting& job) {
       return !present.contains(job.process.pid) && board.is_alive(job.process, ledger::kNoBeacon);
     });

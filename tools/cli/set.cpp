@@ -76,10 +76,11 @@ std::vector<ledger::Usage> accounts_meant_by(const Options& options) {
     std::erase_if(accounts, [&](const ledger::Usage& account) { return account.job != typed; });
     return accounts;
   }
+  if (!all_digits(typed) || typed.size() > 9) return {};
+  const int pid = std::stoi(std::string(typed));
   std::optional<std::pair<unsigned, ledger::Key>> meant;
   for (const auto& ledger : ledger::Ledger::existing(geteuid() == 0)) {
-    if (!all_digits(typed) || typed.size() > 9) break;
-    for (const ledger::Key key : jobs_of(ledger, std::stoi(std::string(typed)))) {
+    for (const ledger::Key key : jobs_of(ledger, pid)) {
       const auto is_it = [&](const ledger::Usage& account) {
         return account.uid == ledger.uid() && account.account == key;
       };
